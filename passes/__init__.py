@@ -1,0 +1,1 @@
+"""Graph in, graph out. A pass opens no file by name and knows no device."""

@@ -1,0 +1,1 @@
+"""Loads artifacts and executes them."""

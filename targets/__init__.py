@@ -1,0 +1,1 @@
+"""Lowers the dialect and builds an engine, one module a target."""

@@ -1,0 +1,189 @@
+"""`EmbeddingBag`: one or more table lookups, each pooled or not, with one float32 output each.
+
+Its inputs are each lookup's table, ids, then offsets and weights where it has them. Its attributes are lists
+with one entry for each lookup: `names`, `formats`, `dims`, `poolings`, `padding`, `has_offsets`,
+`last_offset`, `has_weights` and `sources`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, cast
+
+import numpy as np
+import onnx_ir as ir
+
+from tensorsmith.dialect import DOMAIN
+from tensorsmith.dialect.table_formats import TableFormat, gather_rows
+from tensorsmith.graph.builder import Builder, required, tensor_of
+from tensorsmith.graph.tensors import dims
+
+OP_TYPE = "EmbeddingBag"
+
+Pooling = Literal["none", "sum", "mean", "max"]
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """One feature, with the meaning of `torch.nn.EmbeddingBag`, or of `nn.Embedding` when not pooled.
+
+    Not pooled, ids of any shape give that shape plus `[dim]`. Pooled with `offsets`, flat ids give
+    `[bags, dim]`. Pooled without, each run along the last axis of the ids is a bag, and `dim` takes that
+    axis's place. A bag with nothing in it is zero. Ids and offsets are int32 or int64, and an id outside the
+    table or an offset out of order is an error.
+    """
+
+    name: str
+    """The table's module path, or its initializer's name in an ONNX source."""
+    table: ir.Value
+    ids: ir.Value
+    dim: int
+    format: TableFormat = "fp32"
+    pooling: Pooling = "none"
+    offsets: ir.Value | None = None
+    last_offset: bool = False
+    """The offsets end with the number of ids."""
+    weights: ir.Value | None = None
+    """float32 in the shape of the ids, with `sum` only."""
+    padding: int = -1
+    """An id that pooling leaves out and does not count, or -1."""
+    source: str = ""
+    """The model's inputs that the ids come from, for error messages."""
+
+    @property
+    def rows(self) -> int:
+        return dims(tensor_of(self.table))[0]
+
+
+def matches(node: ir.Node) -> bool:
+    return node.domain == DOMAIN and node.op_type == OP_TYPE
+
+
+def read(node: ir.Node) -> list[Lookup]:
+    def ints(name: str) -> Sequence[int]:
+        return node.attributes[name].as_ints()
+
+    def strings(name: str) -> Sequence[str]:
+        return node.attributes[name].as_strings()
+
+    inputs = (required(node, index) for index in range(len(node.inputs)))
+    return [
+        Lookup(
+            name=name,
+            table=next(inputs),
+            ids=next(inputs),
+            offsets=next(inputs) if ints("has_offsets")[i] else None,
+            weights=next(inputs) if ints("has_weights")[i] else None,
+            dim=ints("dims")[i],
+            format=cast(TableFormat, strings("formats")[i]),
+            pooling=cast(Pooling, strings("poolings")[i]),
+            last_offset=bool(ints("last_offset")[i]),
+            padding=ints("padding")[i],
+            source=strings("sources")[i],
+        )
+        for i, name in enumerate(strings("names"))
+    ]
+
+
+def write(build: Builder, lookups: Sequence[Lookup]) -> Sequence[ir.Value]:
+    inputs = [
+        value
+        for each in lookups
+        for value in (each.table, each.ids, each.offsets, each.weights)
+        if value is not None
+    ]
+    attributes = {
+        "names": [each.name for each in lookups],
+        "formats": [each.format for each in lookups],
+        "dims": [each.dim for each in lookups],
+        "poolings": [each.pooling for each in lookups],
+        "padding": [each.padding for each in lookups],
+        "has_offsets": [int(each.offsets is not None) for each in lookups],
+        "last_offset": [int(each.last_offset) for each in lookups],
+        "has_weights": [int(each.weights is not None) for each in lookups],
+        "sources": [each.source for each in lookups],
+    }
+    node = build.node(OP_TYPE, inputs, attributes, domain=DOMAIN, outputs=len(lookups))
+    for lookup, output in zip(lookups, node.outputs, strict=True):
+        output.dtype = ir.DataType.FLOAT
+        output.shape = _output_shape(lookup)
+    return node.outputs
+
+
+def _output_shape(lookup: Lookup) -> ir.Shape | None:
+    if lookup.offsets is not None:
+        known = lookup.offsets.shape is not None and not lookup.last_offset
+        return ir.Shape([lookup.offsets.shape[0] if known and lookup.offsets.shape else None, lookup.dim])
+    if lookup.ids.shape is None:
+        return None
+    leading = lookup.ids.shape.dims
+    return ir.Shape([*(leading if lookup.pooling == "none" else leading[:-1]), lookup.dim])
+
+
+def define(build: Builder, node: ir.Node) -> list[ir.Value]:
+    return [_define_lookup(build, lookup) for lookup in read(node)]
+
+
+def _define_lookup(build: Builder, lookup: Lookup) -> ir.Value:
+    ids = build.Cast(lookup.ids, to=ir.DataType.INT64)
+    flat = build.Reshape(ids, build.ints(-1))
+    # Gather would count a negative id from the end. Sent past the end, it is the error that it should be.
+    checked = build.Where(build.Less(flat, build.ints(0)), build.ints(lookup.rows), flat)
+    rows = gather_rows(build, lookup.table, lookup.format, lookup.dim, checked)
+    if lookup.weights is not None:
+        rows = build.Mul(rows, _column(build, build.Reshape(lookup.weights, build.ints(-1))))
+
+    def by_id(values: ir.Value, width: int) -> ir.Value:
+        return build.Reshape(values, build.Concat(build.Shape(ids), build.ints(width), axis=0), allowzero=1)
+
+    if lookup.pooling == "none":
+        return by_id(rows, lookup.dim)
+
+    zero, one = build.constant(0, np.float32), build.constant(1, np.float32)
+    neutral = -np.inf if lookup.pooling == "max" else 0.0
+    kept = _column(build, build.Not(build.Equal(flat, build.ints(lookup.padding))))
+    if lookup.padding >= 0:
+        rows = build.Where(kept, rows, build.constant(neutral, np.float32))
+    bag_of = None if lookup.offsets is None else _bag_of_each_id(build, lookup, flat)
+
+    def pool(values: ir.Value, width: int, largest: bool = False) -> ir.Value:
+        if bag_of is None:
+            shaped = by_id(values, width)
+            # A non-negative axis, since ONNX Runtime ignores a negative one when the input is empty.
+            axis = build.Sub(build.Shape(build.Shape(ids)), build.ints(1))
+            if lookup.ids.shape is not None:
+                axis = build.ints(len(lookup.ids.shape) - 1)
+            return (build.ReduceMax if largest else build.ReduceSum)(shaped, axis, keepdims=0)
+        bags, index = bag_of
+        start = build.constant(-np.inf if largest else 0.0, np.float32)
+        empty = build.Expand(start, build.Concat(bags, build.ints(width), axis=0))
+        # ScatterND would be shorter, but ONNX Runtime's threads race on repeated indices in it.
+        spread = build.Expand(index, build.Shape(values))
+        return build.ScatterElements(empty, spread, values, axis=0, reduction="max" if largest else "add")
+
+    pooled = pool(rows, lookup.dim, largest=lookup.pooling == "max")
+    if lookup.pooling == "sum":
+        return pooled
+    counts = pool(build.Cast(kept, to=ir.DataType.FLOAT), 1)
+    if lookup.pooling == "mean":
+        return build.Div(pooled, build.Max(counts, one))
+    return build.Where(build.Greater(counts, zero), pooled, zero)
+
+
+def _bag_of_each_id(build: Builder, lookup: Lookup, flat: ir.Value) -> tuple[ir.Value, ir.Value]:
+    """The number of bags, and as a column each id's bag: the number of bags begun up to it, less one."""
+    starts = build.Cast(lookup.offsets, to=ir.DataType.INT64)
+    if lookup.last_offset:
+        starts = build.Slice(starts, build.ints(0), build.ints(-1))
+    count, bags, one = build.Shape(flat), build.Shape(starts), build.ints(1)
+    none_begun = build.Expand(build.constant(0, np.int64), build.Add(count, one))
+    begun = build.ScatterElements(
+        none_begun, starts, build.Expand(build.constant(1, np.int64), bags), reduction="add"
+    )
+    running = build.Slice(build.CumSum(begun, build.constant(0, np.int64)), build.ints(0), count)
+    return bags, _column(build, build.Sub(running, one))
+
+
+def _column(build: Builder, values: ir.Value) -> ir.Value:
+    return build.Unsqueeze(values, build.ints(1))

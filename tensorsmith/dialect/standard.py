@@ -1,0 +1,38 @@
+"""Rewrites the dialect into standard ONNX, which is what each of its operators means."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import onnx_ir as ir
+
+from tensorsmith.dialect import DOMAIN, VERSION, dequantize, embedding_bag, linear, swiglu
+from tensorsmith.graph.builder import Builder, remove, replace
+from tensorsmith.graph.checking import prune
+
+DEFINITIONS: dict[str, Callable[[Builder, ir.Node], list[ir.Value]]] = {
+    dequantize.OP_TYPE: dequantize.define,
+    embedding_bag.OP_TYPE: embedding_bag.define,
+    linear.OP_TYPE: linear.define,
+    swiglu.OP_TYPE: swiglu.define,
+}
+
+
+def lower(model: ir.Model, keep: Callable[[ir.Node], bool] = lambda node: False) -> ir.Model:
+    """A copy of `model` in which only the dialect nodes that `keep` accepts remain.
+
+    The dialect stands in the main graph only, never in the body of a `Loop` or an `If`.
+    """
+    model = model.clone()
+    build = Builder(model.graph)
+    for node in tuple(model.graph):
+        if node.domain == DOMAIN and not keep(node):
+            build.anchor = node
+            for old, new in zip(node.outputs, DEFINITIONS[node.op_type](build, node), strict=True):
+                replace(old, new)
+            remove(node)
+    model.opset_imports.pop(DOMAIN, None)
+    if any(node.domain == DOMAIN for node in model.graph):
+        model.opset_imports[DOMAIN] = VERSION
+    prune(model)
+    return model

@@ -1,0 +1,56 @@
+"""How a layer's `[outputs, inputs]` weight matrix is stored. The layout is the same for every CPU.
+
+| Format | Weight                                                                  | Scales                    |
+|--------|-------------------------------------------------------------------------|---------------------------|
+| fp32   | float32 [outputs, inputs]                                               |                           |
+| fp16   | float16 [outputs, inputs]                                               |                           |
+| int8   | int8 [outputs, inputs], from -127 to 127                                | [outputs, blocks]         |
+| int4   | uint8 [outputs, ceil(inputs / 2)]: code + 8, low half of the byte first | [outputs, blocks]         |
+
+A value is its code times its block's scale: there are no offsets. Scales are positive float16 or float32. A
+block is `block_size` inputs of one output, and the last block may be short.
+
+Where a layer's input may be quantized too, int8 codes leave headroom. In each aligned run of `HEADROOM_RUN`
+codes, the positive ones add up to at most `HEADROOM`, and so do the negative ones' magnitudes. Their products
+with unsigned bytes then add up within 16 bits, so CPUs without VNNI get the exact sum and never saturate.
+"""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import numpy as np
+import onnx_ir as ir
+
+from tensorsmith.dialect.packing import unpack_in_graph
+from tensorsmith.graph.builder import Builder
+
+WeightFormat = Literal["fp32", "fp16", "int8", "int4"]
+
+BLOCK_SIZES = (16, 32, 64, 128, 256)
+HEADROOM_RUN = 4
+HEADROOM = 128
+INT4_OFFSET = 8
+
+
+def decode(
+    build: Builder,
+    weight: ir.Value,
+    scales: ir.Value | None,
+    format: WeightFormat,
+    inputs: int,
+    block_size: int,
+) -> ir.Value:
+    """Standard operators for the float32 matrix. They read only constants, so a runtime folds them at load."""
+    if format == "fp32":
+        return weight
+    if format == "fp16":
+        return build.Cast(weight, to=ir.DataType.FLOAT)
+    if format == "int4":
+        unsigned = build.Cast(unpack_in_graph(build, weight, 4, inputs), to=ir.DataType.FLOAT)
+        codes = build.Sub(unsigned, build.constant(INT4_OFFSET, np.float32))
+    else:
+        codes = build.Cast(weight, to=ir.DataType.FLOAT)
+    # Not DequantizeLinear: ONNX Runtime swaps that for a kernel that also rounds the layer's input.
+    block_of = build.constant(np.arange(inputs) // block_size, np.int32)
+    return build.Mul(codes, build.Gather(build.Cast(scales, to=ir.DataType.FLOAT), block_of, axis=1))

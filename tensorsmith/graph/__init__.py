@@ -1,0 +1,1 @@
+"""ONNX graphs as every stage handles them: lazy weights, building, checking, saving and loading."""
