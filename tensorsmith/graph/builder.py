@@ -14,6 +14,8 @@ T = TypeVar("T")
 
 MODULE = "tensorsmith.module"
 """The key in a node's `metadata_props` for the path of the PyTorch module that it came from."""
+ALIASES = "tensorsmith.aliases"
+"""The key in a tied weight's `metadata_props` for a JSON list of all its names in the source."""
 
 
 class Builder:

@@ -1,0 +1,53 @@
+"""What the compiler needs from a source model, whichever framework it is in."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import onnx_ir as ir
+
+from tensorsmith.signature import Axis, Batch
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """How a Hugging Face model turns raw samples into one batch of its inputs."""
+
+    texts: Callable[[Sequence[str], int], Batch] | None = None
+    """Tokenizes, cuts to the given number of tokens, and pads to the longest."""
+    pictures: Callable[[Sequence[Path]], Batch] | None = None
+    labels: dict[str, int] = field(default_factory=dict)
+    """The class that each of the model's label names stands for."""
+
+
+class Source(abc.ABC):
+    """An opened model. It is the reference for every answer, until `close` frees its memory."""
+
+    framework: str
+    """What runs the reference, as the report names it: "PyTorch" or "ONNX Runtime"."""
+    hashes: dict[str, str]
+    """The sha256 of each file that the model was built from, under a name that is not an absolute path."""
+    key: str
+    """A hash of everything that decides the exported graph and its weights."""
+    versions: dict[str, str]
+    """The frameworks' versions, for the manifest."""
+    default_axes: dict[str, Axis]
+    """Limits that the model itself suggests, such as its longest sequence."""
+    notes: list[str]
+    """What the user should know about how the model was read, such as a cast from bf16."""
+    preprocessing: Preprocessing = Preprocessing()
+
+    @abc.abstractmethod
+    def export(self) -> ir.Model:
+        """The graph, with lazy weights that outlive `close`."""
+
+    @abc.abstractmethod
+    def run(self, batch: Batch) -> Batch:
+        """The source model's outputs by name. Raises `ModelError` where the model itself fails."""
+
+    @abc.abstractmethod
+    def close(self) -> None:
+        """Frees the model."""
