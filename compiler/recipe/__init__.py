@@ -1,0 +1,35 @@
+"""Recipes: the YAML file that says what to compile, read into checked and frozen sections."""
+
+from tensorsmith.compiler.recipe.file import RecipeFile
+from tensorsmith.compiler.recipe.loading import load_recipe
+from tensorsmith.compiler.recipe.schema import json_schema
+from tensorsmith.compiler.recipe.sections import (
+    AxisSection,
+    DataSection,
+    GatesSection,
+    InputSection,
+    ModelSection,
+    PassesSection,
+    QuantizeSection,
+    QuantizeTablesSection,
+    Recipe,
+    TargetName,
+    TargetSection,
+)
+
+__all__ = [
+    "AxisSection",
+    "DataSection",
+    "GatesSection",
+    "InputSection",
+    "ModelSection",
+    "PassesSection",
+    "QuantizeSection",
+    "QuantizeTablesSection",
+    "Recipe",
+    "RecipeFile",
+    "TargetName",
+    "TargetSection",
+    "json_schema",
+    "load_recipe",
+]

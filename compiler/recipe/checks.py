@@ -1,0 +1,161 @@
+"""What a recipe must satisfy beyond each value being valid: keys that need one another, and files that exist."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+from tensorsmith.compiler.recipe.file import RecipeFile
+from tensorsmith.compiler.recipe.sections import Recipe
+from tensorsmith.compiler.recipe.values import suggest
+from tensorsmith.errors import RecipeError
+
+
+def check_recipe(file: RecipeFile) -> Iterator[RecipeError]:
+    yield from _check_model(file.recipe)
+    yield from _check_axes(file.recipe)
+    yield from _check_quantize(file.recipe)
+    yield from _check_needs_for_data(file.recipe)
+    yield from _check_files(file)
+
+
+def is_hub_id(text: str) -> bool:
+    return re.fullmatch(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", text, re.ASCII) is not None
+
+
+def _check_model(recipe: Recipe) -> Iterator[RecipeError]:
+    model = recipe.model
+    kinds = [kind for kind in ("torch", "hf", "onnx") if getattr(model, kind)]
+    if len(kinds) != 1:
+        yield RecipeError(
+            f"model names {' and '.join(kinds) or 'no source'}. Give exactly one of torch, hf and onnx",
+            key=("model", *kinds[-1:]),
+        )
+    elif model.torch and not recipe.inputs:
+        yield RecipeError(
+            "a torch model needs inputs, one for each argument of forward(). "
+            "Add them, as in inputs: {x: {dtype: float32, shape: [batch, 8]}}",
+            key=("model", "torch"),
+        )
+    elif not model.torch:
+        for key, given in ((("model", "weights"), model.weights), (("inputs",), recipe.inputs)):
+            if given:
+                yield RecipeError(
+                    f"{'.'.join(key)} is for torch models only: an {kinds[0]} model brings its own. "
+                    "Remove the key",
+                    key=key,
+                )
+
+
+def _check_axes(recipe: Recipe) -> Iterator[RecipeError]:
+    named = sorted({axis for spec in recipe.inputs.values() for axis in spec.shape if isinstance(axis, str)})
+    for name, axis in recipe.axes.items():
+        if recipe.model.torch and recipe.inputs and name not in named:
+            yield RecipeError(
+                f"no input has an axis named {name!r}. {suggest(name, named)}"
+                f"Named axes: {', '.join(named) or 'none'}",
+                key=("axes", name),
+            )
+        for (low, small), (high, large) in itertools.pairwise(axis.model_dump(exclude_none=True).items()):
+            if small > large:
+                yield RecipeError(
+                    f"axes.{name} has {low} {small} above {high} {large}. Keep min <= opt <= max",
+                    key=("axes", name, low),
+                )
+
+
+def _check_quantize(recipe: Recipe) -> Iterator[RecipeError]:
+    if (quantize := recipe.passes.quantize) is None:
+        return
+    key = ("passes", "quantize")
+    if not {quantize.weights, *quantize.layers.values()} & {"int8", "int4"}:
+        for name, wanted in (
+            ("activations", quantize.activations == "int8"),
+            ("method", quantize.method == "smooth"),
+            ("block_size", quantize.block_size is not None),
+        ):
+            if wanted:
+                yield RecipeError(
+                    f"{name}: {getattr(quantize, name)} needs integer weights, but weights is "
+                    f"{quantize.weights}. Set weights to int8 or int4, or remove {name}",
+                    key=(*key, name),
+                )
+    elif quantize.method == "smooth" and quantize.activations == "float":
+        yield RecipeError(
+            "method: smooth prepares activations for int8, but activations is float. "
+            "Set activations to auto or int8, or use method: rtn",
+            key=(*key, "method"),
+        )
+
+
+def _check_needs_for_data(recipe: Recipe) -> Iterator[RecipeError]:
+    data, gates, quantize = recipe.data, recipe.gates, recipe.passes.quantize
+    if quantize and quantize.method == "smooth" and not data.calibration:
+        yield RecipeError(
+            "method: smooth needs calibration data. Set data.calibration, or use method: rtn",
+            key=("passes", "quantize", "method"),
+        )
+    if gates.max_metric_drop is not None and gates.metric is None:
+        yield RecipeError(
+            "max_metric_drop needs a metric. Add metric: accuracy or metric: auc",
+            key=("validate", "max_metric_drop"),
+        )
+    if gates.metric and not data.validation:
+        yield RecipeError(
+            f"metric: {gates.metric} needs validation data with labels. Set data.validation",
+            key=("validate", "metric"),
+        )
+    if data.samples and not (data.calibration or data.validation):
+        yield RecipeError(
+            "data.samples has no data to sample. Set data.calibration or data.validation, or remove it",
+            key=("data", "samples"),
+        )
+
+
+def _check_files(file: RecipeFile) -> Iterator[RecipeError]:
+    model, data = file.recipe.model, file.recipe.data
+    if model.torch:
+        script, _, function = model.torch.rpartition(":")
+        if script and all(part.isidentifier() for part in function.split(".")):
+            yield from _check_path(file, ("model", "torch"), script, "file")
+        else:
+            yield RecipeError(
+                f"model.torch is {model.torch!r}. Write a file and a function, as in model.py:build",
+                key=("model", "torch"),
+            )
+    if model.hf and (not is_hub_id(model.hf) or os.path.exists(file.resolve(model.hf))):  # noqa: PTH110
+        yield from _check_path(file, ("model", "hf"), model.hf, "folder")
+    yield from _check_path(file, ("model", "weights"), model.weights, "file")
+    yield from _check_path(file, ("model", "onnx"), model.onnx, "file")
+    yield from _check_path(file, ("data", "calibration"), data.calibration, None)
+    yield from _check_path(file, ("data", "validation"), data.validation, None)
+
+
+def _check_path(
+    file: RecipeFile, key: tuple[str, str], written: str | None, wanted: Literal["file", "folder"] | None
+) -> Iterator[RecipeError]:
+    if written is None:
+        return
+    path = file.resolve(written)
+    subject = f"{'.'.join(key)} names {written!r}"
+    if not os.access(path, os.F_OK):
+        yield RecipeError(
+            f"{subject}, which does not exist (looked for {path}). {suggest(path.name, _siblings(path))}"
+            "Paths are relative to the recipe's folder",
+            key=key,
+        )
+    elif not os.access(path, os.R_OK):
+        yield RecipeError(f"{subject}, which cannot be read. Check its permissions", key=key)
+    elif wanted and not (path.is_file() if wanted == "file" else path.is_dir()):
+        yield RecipeError(f"{subject}, which is not a {wanted}. Name the {wanted} itself", key=key)
+
+
+def _siblings(path: Path) -> list[str]:
+    try:
+        return [entry.name for entry in itertools.islice(path.parent.iterdir(), 1000)]
+    except OSError:
+        return []

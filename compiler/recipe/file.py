@@ -1,0 +1,60 @@
+"""A recipe together with the place it was read from, which gives its paths and its errors their meaning."""
+
+from __future__ import annotations
+
+import os
+import unicodedata
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tensorsmith.compiler.recipe.document import Key
+from tensorsmith.compiler.recipe.sections import Recipe
+from tensorsmith.errors import RecipeError
+
+
+@dataclass(frozen=True)
+class RecipeFile:
+    path: Path
+    """As the user gave it, for messages."""
+    folder: Path
+    """Absolute, so that a change of the current folder does no harm."""
+    recipe: Recipe
+    lines: dict[Key, int] = field(default_factory=dict, repr=False)
+
+    def resolve(self, written: str) -> Path:
+        """The path that `written` names. Windows' slashes and macOS's way with accents are tried second."""
+        spellings = [written] + [
+            unicodedata.normalize(form, written.replace("\\", "/")) for form in ("NFC", "NFD")
+        ]
+        # Unlike pathlib's, these functions do not raise on an unknown user or an impossible name.
+        paths = [self.folder / os.path.expanduser(spelling) for spelling in spellings]  # noqa: PTH111
+        return next(filter(os.path.exists, paths), paths[0])
+
+    def locate(self, error: RecipeError) -> RecipeError:
+        """`error` with the file and the line of its key in front. Doing so twice changes nothing."""
+        if str(error).startswith(f"{self.path}:"):
+            return error
+        return RecipeError(f"{self.path}:{line_of(error.key, self.lines)}: {error}", key=error.key)
+
+    def resolved(self) -> dict[str, Any]:
+        """The recipe as plain data, with its defaults filled in and without absolute paths."""
+        content = self.recipe.model_dump(mode="json", by_alias=True)
+        for section in (content["model"], content["data"]):
+            for name, written in section.items():
+                if isinstance(written, str) and written.startswith(("/", "~")):
+                    section[name] = self.portable(self.resolve(written))
+        return content
+
+    def portable(self, path: Path) -> str:
+        """`path` relative to the recipe or, where it lies elsewhere, its last two parts after `.../`."""
+        full = Path(os.path.normpath(self.folder / path))
+        for folder in (Path(os.path.normpath(self.folder)), self.folder.resolve()):
+            if full.is_relative_to(folder):
+                return full.relative_to(folder).as_posix()
+        return "/".join(["...", *full.parts[1:][-2:]])
+
+
+def line_of(key: Key, lines: dict[Key, int]) -> int:
+    """The line of `key` or, where the user left it out, of the nearest entry above it."""
+    return next((lines[key[:length]] for length in range(len(key), -1, -1) if key[:length] in lines), 1)

@@ -1,0 +1,201 @@
+"""Every key of a recipe, with its type, its default and the description that editors show."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from tensorsmith.compiler.recipe import values
+from tensorsmith.dialect.table_formats import TableFormat
+from tensorsmith.dialect.weight_formats import WeightFormat
+
+TargetName = Literal["cpu", "onnx"]
+Dtype = Literal["float32", "float64", "float16", "int64", "int32", "int16", "int8", "uint8", "bool"]
+Weights = Literal["fp16", "int8", "int4"]
+Activations = Literal["auto", "float", "int8"]
+BlockSize = Literal[16, 32, 64, 128, 256]
+Method = Literal["rtn", "smooth"]
+Metric = Literal["accuracy", "auc"]
+Compute = Literal["fp32"]
+
+_Text = Annotated[str, BeforeValidator(values.text)]
+_Switch = Annotated[bool, BeforeValidator(values.switch)]
+_Size = Annotated[int, Field(ge=0), BeforeValidator(values.whole_number)]
+_Count = Annotated[int, Field(ge=1), BeforeValidator(values.whole_number)]
+_Distance = Annotated[float, Field(ge=0), BeforeValidator(values.number)]
+_Duration = Annotated[float, Field(gt=0), BeforeValidator(values.number)]
+_Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(values.number)]
+_Dimension = Annotated[Annotated[int, Field(ge=1)] | str, BeforeValidator(values.dimension)]
+_TableFormat = Annotated[TableFormat, values.choice(TableFormat)]
+_Mapping = BeforeValidator(values.mapping)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", use_attribute_docstrings=True, validate_by_name=True, defer_build=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _leave_out_nulls(cls, written: Any) -> Any:
+        """`null` asks for the default. An unknown key stays, so that it is refused whatever its value."""
+        if not isinstance(written, dict):
+            return values.mapping(written)
+        known = {field.alias or name for name, field in cls.model_fields.items()}
+        return {key: value for key, value in written.items() if value is not None or key not in known}
+
+
+class ModelSection(Section):
+    """The model to compile: exactly one of torch, hf and onnx."""
+
+    torch: _Text | None = None
+    """FILE.py:FUNCTION, a function without arguments that returns an nn.Module."""
+    weights: _Text | None = None
+    """A state dict for the torch model: .safetensors, .pt or .bin."""
+    hf: _Text | None = None
+    """A Hugging Face hub id or folder. The task comes from its config."""
+    onnx: _Text | None = None
+    """An .onnx file."""
+
+
+class InputSection(Section):
+    """One argument of forward()."""
+
+    dtype: Annotated[Dtype, values.choice(Dtype)]
+    """The type of its elements."""
+    shape: list[_Dimension]
+    """A size for each fixed axis, and a name for each axis that varies."""
+
+
+class AxisSection(Section):
+    """The sizes at which a named axis is validated and timed."""
+
+    min: _Size | None = None
+    """The smallest size."""
+    opt: _Count | None = None
+    """The usual size, at which latency is measured."""
+    max: _Count | None = None
+    """The largest size."""
+
+
+class DataSection(Section):
+    """Real inputs: an .npz or a folder of them; text files or a folder of pictures for Hugging Face models."""
+
+    calibration: _Text | None = None
+    """The data that quantization learns from."""
+    validation: _Text | None = None
+    """The data that the gates are measured on. Without it, inputs are synthetic."""
+    samples: _Count | None = None
+    """The most rows to take from each. Larger data is sampled with a fixed seed."""
+
+
+class QuantizeSection(Section):
+    """Stores the weights of linear layers in fewer bits."""
+
+    weights: Annotated[Weights, values.choice(Weights)] = "int8"
+    """The precision of every layer that skip and layers do not name."""
+    activations: Annotated[Activations, values.choice(Activations)] = "auto"
+    """Whether a layer with integer weights rounds its input too. With auto, a kernel may."""
+    block_size: Annotated[BlockSize, values.choice(BlockSize)] | None = None
+    """How many weights share a scale. By default 128 for int8 and 32 for int4."""
+    method: Annotated[Method, values.choice(Method)] | None = None
+    """By default smooth where there is calibration data and activations are not float, else rtn."""
+    skip: Annotated[list[_Text], BeforeValidator(values.names, json_schema_input_type=list[str] | str)] = []
+    """Names or globs of layers to leave as they are."""
+    layers: Annotated[dict[str, Annotated[WeightFormat, values.choice(WeightFormat)]], _Mapping] = {}
+    """Another precision for the layers that a name or glob matches."""
+
+
+class QuantizeTablesSection(Section):
+    """Stores the rows of embedding tables in fewer bits."""
+
+    default: _TableFormat = "int8"
+    """The precision of tables that are not named: int8, or fp32 where tables names some."""
+    tables: Annotated[dict[str, _TableFormat], _Mapping] = {}
+    """The precision of the tables that a name or glob matches."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _change_only_named_tables(cls, written: Any) -> Any:
+        if isinstance(written, dict) and written.get("tables") and written.get("default") is None:
+            return {**written, "default": "fp32"}
+        return written
+
+
+class PassesSection(Section):
+    """The optimizations to apply. The compiler knows their order."""
+
+    fuse: _Switch = True
+    """Folds constants and joins operators, without loss."""
+    quantize: Annotated[
+        QuantizeSection | None,
+        BeforeValidator(values.optional_pass, json_schema_input_type=QuantizeSection | bool | None),
+    ] = None
+    """Stores the weights of linear layers in fewer bits. true takes the defaults."""
+    quantize_tables: Annotated[
+        QuantizeTablesSection | None,
+        BeforeValidator(values.optional_pass, json_schema_input_type=QuantizeTablesSection | bool | None),
+    ] = None
+    """Stores the rows of embedding tables in fewer bits. true takes the defaults."""
+
+
+class TargetSection(Section):
+    """One engine to build."""
+
+    compute: Annotated[Compute, values.choice(Compute)] = "fp32"
+    """The float type that the engine computes in."""
+
+
+class GatesSection(Section):
+    """What each engine must reach against the source model. An accuracy gate replaces the default ones."""
+
+    max_abs_error: _Distance | None = None
+    """The largest difference in any element of any output."""
+    min_cosine: _Fraction | None = None
+    """The lowest cosine similarity, taken over each whole output."""
+    max_kl: _Distance | None = None
+    """The highest mean KL divergence for a row or token."""
+    min_top1_agreement: _Fraction | None = None
+    """The lowest share of rows whose best class is the source's."""
+    max_metric_drop: _Fraction | None = None
+    """The most that metric may fall, as an absolute difference."""
+    max_latency_ms: _Duration | None = None
+    """The highest p99 latency at the opt shapes, in milliseconds."""
+    metric: Annotated[Metric, values.choice(Metric)] | None = None
+    """What to measure against the labels of the validation data."""
+    output: _Text | None = None
+    """The output that KL, top-1 agreement and the metric read."""
+    keep_sample: _Switch = True
+    """Whether the artifact keeps a few inputs and source outputs. Turn it off for private data."""
+
+
+def _cpu_alone() -> dict[TargetName, TargetSection]:
+    return {"cpu": TargetSection()}
+
+
+class Recipe(Section):
+    """What to compile, how to optimize it, and what the result must reach. Paths are relative to this file."""
+
+    name: Annotated[str, BeforeValidator(values.model_name, json_schema_input_type=str | float)] = "model"
+    """The artifact's name. By default that of the recipe's file, or of its folder for recipe.yaml."""
+    model: ModelSection
+    """The model to compile: exactly one of torch, hf and onnx."""
+    inputs: Annotated[dict[str, InputSection], _Mapping] = {}
+    """The arguments of forward(), by name. For torch models only."""
+    axes: Annotated[dict[str, AxisSection], _Mapping] = {}
+    """The sizes at which each named axis is validated and timed."""
+    data: DataSection = Field(default_factory=DataSection)
+    """Real inputs for calibration and validation."""
+    passes: PassesSection = Field(default_factory=PassesSection)
+    """The optimizations to apply."""
+    targets: Annotated[
+        dict[TargetName, TargetSection],
+        BeforeValidator(
+            values.targets,
+            json_schema_input_type=dict[TargetName, TargetSection | None] | list[TargetName] | TargetName,
+        ),
+    ] = Field(default_factory=_cpu_alone)
+    """The engines to build, by default cpu alone. The first is the one that is loaded by default."""
+    gates: GatesSection = Field(default_factory=GatesSection, alias="validate")
+    """What each engine must reach against the source model."""

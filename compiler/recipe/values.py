@@ -1,0 +1,159 @@
+"""Reads one written value as the type that its key takes. A `ValueError` here reads on from the key's name."""
+
+from __future__ import annotations
+
+import difflib
+import math
+import re
+import reprlib
+import unicodedata
+from collections.abc import Iterable
+from typing import Any, get_args
+
+from pydantic import BeforeValidator
+
+_SWITCH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_SYNONYMS = (
+    ("fp32", "float32", "f32", "float"),
+    ("fp16", "float16", "f16", "half"),
+    ("float64", "fp64", "double"),
+    ("int64", "long"),
+    ("int32", "int"),
+    ("int16", "short"),
+    ("int8", "i8", "qint8"),
+    ("int4", "i4"),
+    ("bool", "boolean"),
+    ("smooth", "smoothquant"),
+    ("accuracy", "acc"),
+    ("auc", "roc_auc", "auroc"),
+)
+MAX_NAME = 100
+
+
+def suggest(written: str, valid: Iterable[str]) -> str:
+    """A sentence that offers the valid word nearest to `written`, or nothing if none is near."""
+    by_case = {word.lower(): word for word in valid}
+    near = difflib.get_close_matches(written[:200].lower(), by_case, n=1, cutoff=0.5)
+    return f"Did you mean {by_case[near[0]]!r}? " if near else ""
+
+
+def show(value: object) -> str:
+    if value is None or value == "":
+        return "empty"
+    brief = reprlib.Repr()
+    brief.maxstring = 80
+    return {dict: "a mapping", list: "a list"}.get(type(value)) or brief.repr(value)
+
+
+def as_switch(value: object) -> bool | None:
+    return _SWITCH.get(str(value).lower()) if isinstance(value, str | bool) else None
+
+
+def switch(value: object) -> bool:
+    if (state := as_switch(value)) is None:
+        raise ValueError(f"is {show(value)}. Write true or false")
+    return state
+
+
+def text(value: object) -> str:
+    if not isinstance(value, str) or not value or "\0" in value:
+        raise ValueError(
+            f"is {show(value)}. Write one name or path, in quotes if it holds brackets or a colon"
+        )
+    return value
+
+
+def choice(literal: Any) -> BeforeValidator:
+    """Takes the values of a `Literal` in any letter case, and under their usual other names."""
+    valid = {str(option): option for option in get_args(literal)}
+
+    def read(value: object) -> object:
+        written = re.sub(r"^(torch|np|numpy)\.|\s|(?<=\d)\.0$", "", str(value).lower())
+        for word in next((words for words in _SYNONYMS if written in words), (written,)):
+            if word in valid:
+                return valid[word]
+        near = suggest(written, valid) if isinstance(value, str) else ""
+        raise ValueError(f"cannot be {show(value)}. {near}Valid values: {', '.join(valid)}")
+
+    return BeforeValidator(read)
+
+
+def number(value: object) -> float:
+    try:
+        result = math.nan if isinstance(value, bool) else float(str(value).replace("\u2212", "-"))
+    except ValueError:
+        result = math.nan
+    if not math.isfinite(result):
+        raise ValueError(
+            f"is {show(value)}, not a finite number. Write digits with a decimal point and no comma or unit, "
+            "such as 250, 0.999 or 1e-3"
+        )
+    return result
+
+
+def whole_number(value: object) -> int:
+    result = number(value)
+    # Much of the world writes a thousand as 1.000.
+    if not result.is_integer() or re.fullmatch(r"\d{1,3}\.000", str(value)):
+        raise ValueError(f"is {show(value)}, not a whole number. Write digits only, such as 4096")
+    return int(result)
+
+
+def dimension(value: object) -> int | str:
+    if isinstance(value, str) and value.isidentifier() and value != "None":
+        return value
+    if re.fullmatch(r"0*[1-9][0-9]{0,17}", str(value)):
+        return int(str(value))
+    raise ValueError(
+        f"is {show(value)}. Write a size of 1 or more, or for an axis that varies a name such as batch"
+    )
+
+
+def model_name(value: object) -> str:
+    name = unicodedata.normalize("NFC", text(value))
+    if name != safe_name(name):
+        raise ValueError(
+            f"is {show(name)}, which cannot name a folder and be part of a URL. Use at most {MAX_NAME} "
+            f"letters, digits, spaces and . _ + -, as in {safe_name(name)!r}"
+        )
+    return name
+
+
+def safe_name(wanted: str) -> str:
+    name = re.sub(r"(?:[^\w.+ -]|\.{2,})+", "-", unicodedata.normalize("NFC", wanted))
+    # File systems count bytes.
+    return name.encode()[:240].decode(errors="ignore")[:MAX_NAME].lstrip(".+ -").rstrip(". ") or "model"
+
+
+def names(value: object) -> object:
+    """One name stands for a list of one."""
+    return ([value] if value else []) if isinstance(value, str) else value
+
+
+def mapping(value: object) -> object:
+    """A key with nothing under it is an empty mapping."""
+    return {} if value == "" else value
+
+
+def optional_pass(value: object) -> object:
+    """`true` turns a pass on with its defaults, and `false` leaves it out."""
+    state = as_switch(value)
+    return value if state is None else ({} if state else None)
+
+
+def targets(value: object) -> object:
+    """Takes one name or a list as well as a mapping, and gives a mapping with names in lower case."""
+    if value == "":
+        return {"cpu": {}}
+    pairs: list[tuple[object, object]] = []
+    for item in value if isinstance(value, list) else [value]:
+        if isinstance(item, dict):
+            pairs += item.items()
+        else:
+            pairs += [(name.strip(), {}) for name in text(item).split(",")]
+    found = {str(name).lower(): {} if body is None or as_switch(body) else body for name, body in pairs}
+    if not found:
+        raise ValueError("names no target. Name cpu, onnx or both, or remove the key")
+    if len(found) < len(pairs):
+        raise ValueError("names a target twice. Keep one of the two")
+    return found
