@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import abc
+import copy
 from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Self
 
 import onnx_ir as ir
 
@@ -21,6 +24,16 @@ class Declined:
     reason: str
 
 
+@dataclass(frozen=True)
+class Stored:
+    """The precision that a layer or table was given, and what its weights took before and after."""
+
+    name: str
+    precision: str
+    bytes_before: int
+    bytes_after: int
+
+
 @dataclass
 class PassLog:
     """A pass's account of itself, for the manifest and the report."""
@@ -30,6 +43,7 @@ class PassLog:
     """How often each rewrite was made."""
     declined: list[Declined] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    stored: list[Stored] = field(default_factory=list)
 
     def decline(self, action: str, where: str, reason: str) -> None:
         if (entry := Declined(action, where, reason)) not in self.declined:
@@ -57,3 +71,25 @@ class Pass(ir.passes.FunctionalPass):
 
     def ensures(self, model: ir.Model) -> None:
         check(lower(model))
+
+
+class LossyPass(Pass):
+    """A pass that narrows layers or tables one by one, so that harm can be traced to some of them."""
+
+    unit: str
+    """What it narrows: "layer" or "table"."""
+    only: frozenset[str] | None = None
+    """If set, the names in `log.stored` that it narrows. It leaves the others alone."""
+
+    @abc.abstractmethod
+    def check_names(self, model: ir.Model) -> None:
+        """Raises `RecipeError` for a name in the recipe that matches nothing in `model`."""
+
+    @abc.abstractmethod
+    def remedy(self, harmful: Sequence[Stored]) -> str:
+        """What to write in the recipe to spare `harmful`."""
+
+    def restricted(self, names: Iterable[str]) -> Self:
+        narrower = copy.copy(self)
+        narrower.only = frozenset(names)
+        return narrower

@@ -35,6 +35,8 @@ class TensorSpec:
     """The axis that counts rows. None for a tensor that all rows share, and for one cut up by `offsets`."""
     id_range: tuple[int, int] | None = None
     """The lowest and highest valid value, where every element is looked up in a table."""
+    smallest_table: int | None = None
+    """The fewest rows among the tables that look up any part of it. Synthetic ids stay below this."""
     offsets: str | None = None
     """The input whose values cut this flat one (ids or their weights) into bags."""
     last_offset: bool = False

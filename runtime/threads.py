@@ -1,0 +1,44 @@
+"""How many threads this process can keep busy: its cpuset, cut down to its CPU quota."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def usable_cpus() -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    # Rounded down, since threads that spin past the quota are stopped together until the next period.
+    return max(1, math.floor(min(allowed, cpu_quota())))
+
+
+def cpu_quota(root: Path = Path("/")) -> float:
+    """The tightest quota on this process's control group and those above it, in CPUs. Infinite if none."""
+    return min(map(_quota_of, _control_groups(root)), default=math.inf)
+
+
+def _control_groups(root: Path) -> Iterator[Path]:
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        # A container sees its own group at the mount point, whatever path the kernel reports.
+        for mount in {controllers, "cpu"} if controllers else {""}:
+            relative = Path(group.lstrip("/"))
+            yield from (root / "sys/fs/cgroup" / mount / level for level in (relative, *relative.parents))
+
+
+def _quota_of(group: Path) -> float:
+    version_2 = _read(group / "cpu.max")
+    fields = (version_2 or f"{_read(group / 'cpu.cfs_quota_us')} {_read(group / 'cpu.cfs_period_us')}").split()
+    limited = len(fields) == 2 and all(field.isdigit() for field in fields)
+    return int(fields[0]) / int(fields[1]) if limited else math.inf
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
