@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator, MutableMapping
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
 import numpy as np
 import onnx
 import onnx_ir as ir
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 from tensorsmith.errors import ModelError
+from tensorsmith.graph import inline_weights
 from tensorsmith.graph.checking import SMALL_ELEMENTS
 from tensorsmith.graph.tensors import FileTensor, RowTensor, chunks, dims
 from tensorsmith.progress import Advance, ignore
@@ -59,25 +61,73 @@ def weight_bytes(model: ir.Model) -> int:
 
 
 def load(path: Path) -> ir.Model:
-    """Reads the graph alone. Each external weight is checked to be all there, and is left in its file."""
+    """Reads the graph alone. Each large weight is checked to be all there, and is left in its file."""
+    proto = _parse(path)
+    _data_files(proto, path)
     try:
-        proto = onnx.load_model(path, format="protobuf", load_external_data=False)
+        model = ir.serde.deserialize_model(proto)
+    except ir.serde.SerdeError as error:
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        raise ModelError(f"{path} is not a valid ONNX model: {cause}. Export it again") from None
+    for graph in (model.graph, *(function.graph for function in model.functions.values())):
+        for inner in (graph, *graph.subgraphs()):
+            for value in inner.initializers.values():
+                if isinstance(value.const_value, ir.ExternalTensor):
+                    value.const_value = _bind(value.const_value, path)
+        for node in graph.all_nodes():
+            _bind_attributes(node.attributes, path)
+    for function in model.functions.values():
+        _bind_attributes(function.attributes, path)
+    return model
+
+
+def data_files(path: Path) -> list[Path]:
+    """The other files that hold the weights of the model in `path`."""
+    return _data_files(_parse(path), path)
+
+
+def _parse(path: Path) -> onnx.ModelProto:
+    try:
+        proto = inline_weights.parse(path)
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}") from None
     except DecodeError:
         proto = onnx.ModelProto()
     if not proto.graph.output or not proto.opset_import:
         raise ModelError(f"{path} is not an ONNX model, or is cut short. Export or copy it again")
-    model = ir.serde.deserialize_model(proto)
-    for value in _weights(model):
-        if isinstance(value.const_value, ir.ExternalTensor):
-            value.const_value = _bind(value.const_value, path)
-    for graph in (model.graph, *model.functions.values()):
-        for node in ir.traversal.RecursiveGraphIterator(graph):
-            for name, attribute in tuple(node.attributes.items()):
-                if isinstance(attribute.value, ir.ExternalTensor):
-                    node.attributes[name] = ir.AttrTensor(name, _bind(attribute.value, path))
-    return model
+    return proto
+
+
+def _data_files(proto: onnx.ModelProto, path: Path) -> list[Path]:
+    found = set()
+    for tensor in _tensors_in(proto):
+        if isinstance(tensor, onnx.SparseTensorProto):
+            raise ModelError(
+                f"{path}: weight {tensor.values.name!r} is a sparse tensor. Save the model with dense weights"
+            )
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            entries = {entry.key: entry.value for entry in tensor.external_data}
+            found.add(_locate(entries.get("location", ""), tensor.name, path))
+    return sorted(found - {path})
+
+
+def _tensors_in(message: Message) -> Iterator[onnx.TensorProto | onnx.SparseTensorProto]:
+    """Every tensor, wherever the format allows one."""
+    if isinstance(message, onnx.TensorProto | onnx.SparseTensorProto):
+        yield message
+    elif not isinstance(message, onnx.ValueInfoProto):
+        for field, content in message.ListFields():
+            if field.message_type is not None:
+                for inner in [content] if isinstance(content, Message) else content:
+                    yield from _tensors_in(inner)
+
+
+def _bind_attributes(attributes: MutableMapping[str, ir.Attr], path: Path) -> None:
+    for name, attribute in tuple(attributes.items()):
+        if isinstance(attribute.value, ir.ExternalTensor):
+            attributes[name] = ir.AttrTensor(name, _bind(attribute.value, path))
 
 
 def _weights(model: ir.Model) -> list[ir.Value]:
@@ -97,12 +147,12 @@ def _append(file: BinaryIO, tensor: ir.TensorProtocol, advance: Advance) -> int:
     return offset
 
 
-def _bind(tensor: ir.ExternalTensor, model_path: Path) -> ir.TensorProtocol:
-    location = PurePosixPath(os.path.normpath(str(tensor.location).replace("\\", "/")))
+def _locate(written: str, weight: str | None, model_path: Path) -> Path:
+    location = PurePosixPath(os.path.normpath(written.replace("\\", "/")))
     # The path is judged as it is written. Links are followed, since a hub's cache is made of them.
     if location.is_absolute() or location.parts[:1] == ("..",):
         raise ModelError(
-            f"{model_path}: weight {tensor.name!r} is stored at {str(tensor.location)!r}, outside the model's "
+            f"{model_path}: weight {weight!r} is stored at {written!r}, outside the model's "
             "folder. Save the model again with its data in or below its own folder"
         )
     path = model_path.parent / location
@@ -112,6 +162,11 @@ def _bind(tensor: ir.ExternalTensor, model_path: Path) -> ir.TensorProtocol:
         raise ModelError(
             f"{path} is missing: {model_path.name} keeps its weights there. Copy it with the model"
         )
+    return path
+
+
+def _bind(tensor: ir.ExternalTensor, model_path: Path) -> ir.TensorProtocol:
+    path = _locate(str(tensor.location), tensor.name, model_path)
     offset, size = tensor.offset or 0, path.stat().st_size
     if offset < 0 or tensor.length not in (None, 0, tensor.nbytes):
         raise ModelError(

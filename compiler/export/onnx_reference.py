@@ -1,0 +1,121 @@
+"""Runs an ONNX file's own operators on ONNX Runtime's CPU provider, with its weights mapped from disk."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime
+
+from tensorsmith.compiler.export.onnx_cleaning import open_model
+from tensorsmith.errors import ModelError
+from tensorsmith.graph.checking import skeleton
+from tensorsmith.graph.files import weight_bytes
+from tensorsmith.graph.tensors import FileTensor
+from tensorsmith.runtime.threads import usable_cpus
+from tensorsmith.signature import Batch
+
+PROVIDERS = ["CPUExecutionProvider"]
+
+HUGE_BYTES = 1 << 30
+"""Above this, ONNX Runtime is kept from making rearranged copies of the weights."""
+
+EXACT = {
+    "session.disable_quant_qdq": "1",
+    "session.qdq_matmulnbits_accuracy_level": "1",
+    "session.x64quantprecision": "1",
+}
+"""Without these, ONNX Runtime rounds or saturates where a quantized model does not ask for it."""
+
+
+class Reference:
+    def __init__(self, path: Path) -> None:
+        self._name = path.name
+        model = open_model(path)
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 4
+        options.intra_op_num_threads = usable_cpus()
+        # Idle threads that spin would take the CPU from the engine that is measured beside this one.
+        settings = EXACT | {"session.force_spinning_stop": "1"}
+        if weight_bytes(model) > HUGE_BYTES:
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+            settings["session.disable_prepacking"] = "1"
+        if folder := _leave_weights_on_disk(model):
+            settings["session.model_external_initializers_file_folder_path"] = folder
+        for key, value in settings.items():
+            options.add_session_config_entry(key, value)
+        try:
+            self._session = onnxruntime.InferenceSession(
+                ir.to_proto(model).SerializeToString(), options, providers=PROVIDERS
+            )
+        except Exception as error:  # ONNX Runtime's errors share no narrower base.
+            raise ModelError(
+                f"ONNX Runtime cannot load {path}: {_reason(error)}. "
+                "Export the model again, with operators that ONNX Runtime has on the CPU"
+            ) from None
+        self._outputs = [str(value.name) for value in model.graph.outputs]
+
+    def output_types(self) -> dict[str, ir.DataType]:
+        """Of the outputs that are tensors."""
+        found = {
+            each.name: re.fullmatch(r"tensor\((\w+)\)", each.type) for each in self._session.get_outputs()
+        }
+        return {name: ir.DataType[match[1].upper()] for name, match in found.items() if match}
+
+    def run(self, batch: Batch) -> Batch:
+        try:
+            results = self._session.run(self._outputs, batch)
+        except Exception as error:
+            shapes = ", ".join(f"{name} {list(np.shape(array))}" for name, array in batch.items())
+            raise ModelError(
+                f"{self._name} fails on ONNX Runtime with inputs {shapes}: {_reason(error)}. "
+                "Give the recipe `axes` or `data` that the model takes"
+            ) from None
+        return dict(zip(self._outputs, results, strict=True))
+
+
+def check_kernels(model: ir.Model) -> None:
+    """ONNX Runtime has some operators in their older versions only."""
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, 1
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    try:
+        onnxruntime.InferenceSession(skeleton(model).SerializeToString(), options, providers=PROVIDERS)
+    except Exception as error:
+        # Any other failure is an operator of its own that wants a weight which the skeleton lacks.
+        if "NOT_IMPLEMENTED" in str(error):
+            raise ModelError(
+                f"engines use operator set {model.opset_imports['']}, and there ONNX Runtime "
+                f"{onnxruntime.__version__} lacks an operator: {_reason(error)}. "
+                "Move that step out of the model, or write it with other operators"
+            ) from None
+
+
+def _leave_weights_on_disk(model: ir.Model) -> str | None:
+    """Names each weight's real file, since ONNX Runtime follows no link out of a folder. Returns their folder."""
+    stored = {
+        value: (tensor, tensor.path.resolve())
+        for graph in model.graphs()
+        for value in graph.initializers.values()
+        if isinstance(tensor := value.const_value, FileTensor)
+    }
+    if not stored:
+        return None
+    folder = os.path.commonpath([path.parent for _, path in stored.values()])
+    for value, (tensor, path) in stored.items():
+        value.const_value = ir.ExternalTensor(
+            path.relative_to(folder),
+            tensor.offset,
+            tensor.nbytes,
+            tensor.dtype,
+            shape=tensor.shape,
+            name=str(value.name),
+        )
+    return folder
+
+
+def _reason(error: Exception) -> str:
+    return " ".join(str(error).split(" : ", 3)[-1].split()).rstrip(".")

@@ -1,0 +1,100 @@
+"""An ONNX file as the source model."""
+
+from __future__ import annotations
+
+import onnx
+import onnx_ir as ir
+import onnxruntime
+
+from tensorsmith.compiler.export.onnx_axes import Axes
+from tensorsmith.compiler.export.onnx_cleaning import open_model
+from tensorsmith.compiler.export.onnx_opset import raise_opset
+from tensorsmith.compiler.export.onnx_reference import Reference, check_kernels
+from tensorsmith.compiler.export.source import Source
+from tensorsmith.compiler.recipe import RecipeFile
+from tensorsmith.errors import ModelError, RecipeError
+from tensorsmith.graph import files
+from tensorsmith.graph.checking import check, infer_shapes, prune
+from tensorsmith.hashing import hash_file, hash_json
+from tensorsmith.signature import Batch
+from tensorsmith.version import VERSION
+
+
+class OnnxSource(Source):
+    framework = "ONNX Runtime"
+
+    def __init__(self, file: RecipeFile) -> None:
+        self._path = file.resolve(file.recipe.model.onnx or "")
+        if not self._path.is_file():
+            problem = "is a folder" if self._path.is_dir() else "does not exist"
+            raise RecipeError(
+                f"{self._path} {problem}. Give the path of an .onnx file, relative to the recipe",
+                key=("model", "onnx"),
+            )
+        paths = (self._path, *files.data_files(self._path))
+        digests = [hash_file(path) for path in paths]
+        self.hashes = dict(zip(map(file.portable, paths), digests, strict=True))
+        self.versions = {"onnx": onnx.__version__, "onnxruntime": onnxruntime.__version__}
+        self.key = hash_json([digests, self.versions, VERSION])
+        self.default_axes = {}
+        self.notes = []
+        self._reference: Reference | None = None
+
+    def export(self) -> ir.Model:
+        model = open_model(self._path)
+        reference = Reference(self._path)
+        types = reference.output_types()
+        for value in model.graph.outputs:
+            if value.name in types:
+                value.type = ir.TensorType(types[value.name])
+        _check_interface(model.graph, self._path.name)
+        axes = Axes(model.graph, reference.run)
+        try:
+            self.notes = axes.name_inputs()
+            # The first inference gives the ranks that let old operators keep their simplest form.
+            infer_shapes(model)
+            declared = [value.meta.get("declared") for value in model.graph.outputs]
+            raise_opset(model)
+            prune(model)
+            infer_shapes(model)
+            for value, shape in zip(model.graph.outputs, declared, strict=True):
+                value.meta["declared"] = shape
+            axes.name_outputs()
+            check(model)
+            check_kernels(model)
+        except ModelError as error:
+            raise ModelError(f"{self._path}: {error}") from None
+        except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+            reason = " ".join(str(error).split())
+            raise ModelError(f"{self._path} is not a valid ONNX model: {reason}. Export it again") from None
+        return model
+
+    def run(self, batch: Batch) -> Batch:
+        if self._reference is None:
+            self._reference = Reference(self._path)
+        return self._reference.run(batch)
+
+    def close(self) -> None:
+        self._reference = None
+
+
+def _check_interface(graph: ir.Graph, file_name: str) -> None:
+    for role, values in (("input", graph.inputs), ("output", graph.outputs)):
+        for value in values:
+            where = f"{file_name}: {role} {value.name!r}"
+            if not isinstance(value.type, ir.TensorType):
+                raise ModelError(
+                    f"{where} is not a tensor ({value.type}). Export the model with tensors only "
+                    "(for skl2onnx, pass options={'zipmap': False})"
+                )
+            if value.type.dtype == ir.DataType.STRING:
+                raise ModelError(f"{where} holds strings. Map them to integer ids outside the model")
+            if value.type.dtype.numpy().kind not in "biuf" or value.type.dtype.numpy().isbuiltin != 1:
+                raise ModelError(
+                    f"{where} has type {value.type.dtype.name}, which an engine cannot take or give. "
+                    "Export the model with a cast to float32 or an integer there"
+                )
+            if role == "input" and value.shape is None:
+                raise ModelError(
+                    f"{where} has no known rank. Export the model with its shape declared; its sizes may be dynamic"
+                )
