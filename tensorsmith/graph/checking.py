@@ -12,6 +12,15 @@ SMALL_ELEMENTS = 256
 
 def prune(model: ir.Model) -> None:
     """Drops the nodes and weights that no output depends on."""
+    # onnx-ir would leave a dropped Loop's or If's body among the readers of outer values, keeping them alive.
+    for graph in reversed(tuple(model.graphs())):
+        for node in reversed(graph):
+            if not any(value.uses() or value.is_graph_output() for value in node.outputs):
+                for attribute in node.attributes.values():
+                    if attribute.type == ir.AttributeType.GRAPH:
+                        for inner in attribute.as_graph().all_nodes():
+                            inner.resize_inputs(0)
+                graph.remove(node, safe=True)
     RemoveUnusedNodesPass()(model)
 
 
