@@ -117,7 +117,7 @@ class Axes:
         return name
 
     def _partition(self, places: list[Place]) -> list[list[Place]]:
-        """`places` in groups that can each grow alone."""
+        """`places` in groups whose sizes are free of each other."""
         if len(places) == 1:
             return [places]
         if self._base is None:
@@ -127,10 +127,16 @@ class Axes:
             return [group for group in (firsts, *([place] for place in places if place[1])) if group]
         groups, rest = [], list(places)
         for group in itertools.islice(_subsets(rest), MOST_TRIALS):
-            if set(group) < set(rest) and self._trial(group) is not None:
+            if set(group) < set(rest) and self._is_free(group):
                 groups.append(group)
                 rest[:] = [place for place in rest if place not in group]
         return sorted([*groups, rest], key=lambda group: places.index(group[0]))
+
+    def _is_free(self, group: list[Place]) -> bool:
+        """Both ways are tried, since a model may take weights that are longer than their ids, but not shorter."""
+        if self._trial(group) is None:
+            return False
+        return self._trial(self._declared.keys() - group) is not None or self._trial(self._declared) is None
 
     def _counts_rows(self, group: list[Place]) -> tuple[bool, bool]:
         """Ranks the groups that could be the batch: first axes, and best those that an output's follows."""
@@ -174,10 +180,13 @@ class Axes:
 
 def _subsets(rest: list[Place]) -> Iterator[list[Place]]:
     """The likeliest groups first. `rest` shrinks as groups are found."""
-    yield from ([place] for place in tuple(rest))
-    for size in itertools.takewhile(lambda size: 2 * size <= len(rest), itertools.count(2)):
-        # Axes that go together are mostly at the same position, in inputs that are listed together.
-        ordered = sorted(rest, key=lambda place: place[1])
-        yield from (ordered[start : start + size] for start in range(len(ordered) - size + 1))
-    for size in itertools.takewhile(lambda size: 2 * size <= len(rest), itertools.count(2)):
-        yield from map(list, itertools.combinations(tuple(rest), size))
+    positions = sorted({axis for _, axis in rest})
+    # Axes that go together are mostly at the same position, in inputs that are listed together.
+    for size, position in itertools.product(range(1, len(rest)), positions):
+        alike = [place for place in rest if place[1] == position]
+        yield from (alike[start : start + size] for start in range(len(alike) - size + 1))
+    for anywhere in (False, True):
+        for size in range(2, len(rest) // 2 + 1):
+            for position in [None] if anywhere else positions:
+                pool = [place for place in rest if position in (None, place[1])]
+                yield from map(list, itertools.combinations(pool, size))

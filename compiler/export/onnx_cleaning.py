@@ -12,6 +12,7 @@ from tensorsmith.dialect import DOMAIN
 from tensorsmith.errors import ModelError
 from tensorsmith.graph import files
 from tensorsmith.graph.builder import MODULE
+from tensorsmith.graph.checking import prune
 
 IR_VERSIONS = range(11, 14)
 """From the first that has operator set 23 to the last that ONNX Runtime reads."""
@@ -33,7 +34,7 @@ def open_model(path: Path) -> ir.Model:
             common.InlinePass(),
             common.NameFixPass(),
             common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
-            common.RemoveUnusedNodesPass(),
+            prune,
             common.RemoveUnusedOpsetsPass(),
         ):
             step(model)

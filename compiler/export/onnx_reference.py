@@ -47,15 +47,22 @@ class Reference:
             settings["session.model_external_initializers_file_folder_path"] = folder
         for key, value in settings.items():
             options.add_session_config_entry(key, value)
+        # Folding the nested branches of an unoptimized PyTorch export crashes ONNX Runtime.
+        disabled = (
+            ["ConstantFolding"] if any(node.op_type == "If" for node in model.graph.all_nodes()) else []
+        )
         try:
             self._session = onnxruntime.InferenceSession(
-                ir.to_proto(model).SerializeToString(), options, providers=PROVIDERS
+                ir.to_proto(model).SerializeToString(),
+                options,
+                providers=PROVIDERS,
+                disabled_optimizers=disabled,
             )
         except Exception as error:  # ONNX Runtime's errors share no narrower base.
-            raise ModelError(
-                f"ONNX Runtime cannot load {path}: {_reason(error)}. "
-                "Export the model again, with operators that ONNX Runtime has on the CPU"
-            ) from None
+            fix = "Export the model again, with operators that ONNX Runtime has on the CPU"
+            if "tensor(int32)" in str(error) and "tensor(int64)" in str(error):
+                fix = "Cast ids and offsets to int64 inside the model (`.long()` in PyTorch), and export it again"
+            raise ModelError(f"ONNX Runtime cannot load {path}: {_reason(error)}. {fix}") from None
         self._outputs = [str(value.name) for value in model.graph.outputs]
 
     def output_types(self) -> dict[str, ir.DataType]:

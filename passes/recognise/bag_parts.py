@@ -52,6 +52,8 @@ def find_parts(loop: ir.Node) -> Parts | None:
     result = next(value for value in reversed(loop.outputs) if value.uses() or value.is_graph_output())
     if [reader.op_type for reader in result.consumers()] == ["ConcatFromSequence"]:
         result = result.consumers()[0].outputs[0]
+    while not result.is_graph_output() and len(result.uses()) == 1 and _keeps(result.consumers()[0], gather):
+        result = result.consumers()[0].outputs[0]
     ids = _outside(required(gather, 1), loop)
     factors = [each for each in product.inputs if each is not gather.outputs[0]] if product else []
     weights = _outside(factors[0], loop) if factors and factors[0] else None
@@ -63,6 +65,13 @@ def find_parts(loop: ir.Node) -> Parts | None:
     offsets = _before_padding([value for value in indexed if _unflattened(value) is not ids])
     rectangle = [None] if ids.shape is not None and len(ids.shape) == 2 else []
     return Parts(result, gather, table, ids, None if _ones(weights) else weights, (*rectangle, *offsets))
+
+
+def _keeps(node: ir.Node, gather: ir.Node) -> bool:
+    """Whether `node` is the exporter's closing cast to the table's type."""
+    if node.op_type == "CastLike":
+        return node.inputs[1] is gather.inputs[0]
+    return node.op_type == "Cast" and node.attributes["to"].as_int() == ir.DataType.FLOAT
 
 
 def _gathers(loop: ir.Node) -> Iterator[tuple[ir.Node, ir.Node | None]]:

@@ -89,7 +89,7 @@ class Prober:
         numbers = {-1, 0, 1, 2, self._rows, self._dim}
         for value in (*self._inputs, self._offsets):
             fixed = [size for size in (value and value.shape) or () if isinstance(size, int)]
-            numbers |= {*fixed, *(size - 1 for size in fixed), math.prod(fixed)}
+            numbers |= {*fixed, *(size - less for size in fixed for less in (1, 2)), math.prod(fixed)}
         if self._fixed_offsets is not None:
             numbers |= set(self._fixed_offsets.tolist())
         elif self._offsets is None and (shape := self._parts.ids.shape) is not None and shape.is_static():
@@ -132,7 +132,7 @@ class Prober:
 
     def _cut(self, ids: Array, bags: int, layout: str, last_offset: bool) -> Array:
         if self._offsets is None or self._offsets.shape is None:
-            return np.arange(len(ids)) * ids.shape[-1]
+            return np.arange(len(ids)) * int(ids.shape[-1])
         if self._fixed_offsets is not None:
             return self._fixed_offsets
         bags = _size(self._offsets.shape[0], bags + last_offset) - last_offset

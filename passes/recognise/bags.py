@@ -27,7 +27,10 @@ def recognise_bags(model: ir.Model, log: PassLog, weights: Weights) -> None:
         except NotABag as reason:
             log.decline(ACTION, f"{name} in {loop.name}", f"the loop stays, since {reason}")
             continue
-        replace(parts.result, _write(Builder.before(loop), parts, offsets, meaning, weights))
+        pooled = _write(Builder.before(loop), parts, offsets, meaning, weights)
+        if pooled.shape is not None and not pooled.shape.has_unknown_dim():
+            parts.result.shape = pooled.shape
+        replace(parts.result, pooled)
         model.opset_imports[DOMAIN] = VERSION
         log.applied[ACTION] += 1
         if wrong_when_empty:
@@ -59,7 +62,7 @@ def _write(
     ids, factors = parts.ids, parts.weights
     if offsets is not None and _rank(ids) != 1:
         ids = build.Reshape(ids, build.ints(-1))
-        ids.dtype, ids.shape = parts.ids.dtype, ir.Shape([None])
+        ids.type, ids.shape = parts.ids.type, ir.Shape([None])
     if factors is not None and _rank(factors) != _rank(ids):
         factors = build.Reshape(factors, build.Shape(ids), allowzero=1)
     lookup = embedding_bag.Lookup(

@@ -46,11 +46,11 @@ class View:
         tensor = tensor_of(self.root)
         if not self.whole:
             tensor = tensors.slice_rows(tensor, self.spans[0].start, self.spans[0].stop)
-            for span in self.spans[1:]:
-                columns = slice(span.start, span.stop)
+            if len(self.spans) == 2:
+                span = self.spans[1]
                 tensor = tensors.map_rows(
-                    tensor, lambda rows, at=columns: rows[:, at], tensor.dtype, [len(span)]
-                )  # type: ignore[misc]
+                    tensor, lambda rows: rows[:, span.start : span.stop], tensor.dtype, [len(span)]
+                )
         if self.transposed:
             tensor = tensors.transpose(tensor)
         return tensor if tensor.dtype == ir.DataType.FLOAT else tensors.cast(tensor, ir.DataType.FLOAT)

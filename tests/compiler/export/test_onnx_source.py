@@ -94,7 +94,7 @@ def test_old_operators_keep_their_meaning(tmp_path, opset, body, in_branch):
 
 def test_an_operator_that_the_runtime_has_only_in_old_versions_is_named(tmp_path):
     text = "g (float[1, 2, 5, 6] x, float[k, 4] boxes, int64[k] rows) => (y) { y = RoiAlign(x, boxes, rows) }"
-    with pytest.raises(ModelError, match="lacks an operator.*RoiAlign"):
+    with pytest.raises(ModelError, match=r"lacks an operator.*RoiAlign"):
         open_proto(parse(text, 13), tmp_path).export()
 
 
@@ -113,7 +113,7 @@ def test_functions_constants_and_weights_listed_as_inputs(tmp_path):
 
 
 def test_other_domains_stay_and_their_outputs_are_measured(tmp_path):
-    text = """g (float[?, 3] x) => (y) {
+    text = """g (float[?, 3] x) => (float[1, 3] y) {
         s = ai.onnx.ml.Scaler <scale = [2.0], offset = [1.0]> (x) h = com.microsoft.Gelu(s) y = Relu(h) }"""
     model = agreeing(
         open_proto(parse(text, 15, ', "ai.onnx.ml": 2, "com.microsoft": 1'), tmp_path), x=normal(5, 3)

@@ -52,7 +52,7 @@ def batch(bounds, width, dtype):
         "ids": random.choice(pool, bounds[-1]).astype(dtype),
         "offsets": np.array(bounds[:-1], dtype),
         "weights": normal(bounds[-1]),
-        "bounds": np.array(bounds, dtype),
+        "bounds": np.array(bounds),
         "grid": random.choice(pool, (rows, width)).astype(dtype),
         "grid_weights": normal(rows, width),
     }
@@ -95,11 +95,19 @@ def test_stock_exports_equal_pytorch_without_a_loop(tmp_path, exporter, opset, d
     assert recognise.log.declined == []
     lookups = [embedding_bag.read(node)[0] for node in model.graph if embedding_bag.matches(node)]
     assert len(lookups) == 12
-    assert not {"Loop", "If", "Range", "Gather", "Expand", "Concat"} & set(op_types(model))
-    assert sum(lookup.offsets is None for lookup in lookups) == 3
-    assert all(lookup.offsets is None or lookup.offsets.is_graph_input() for lookup in lookups)
+    assert not {"Loop", "If", "Gather", "Expand", "Concat", "CastLike"} & set(op_types(model))
+    # The newer exporter works out a slice's width from its source, so those offsets stay as they are computed.
+    computed = dynamic and exporter != "torchscript"
+    assert sum(lookup.offsets is None for lookup in lookups) == 3 - computed
+    assert sum(bool(lookup.offsets and lookup.offsets.is_graph_input()) for lookup in lookups) == 9
     assert len({lookup.table for lookup in lookups}) == 8
     assert bool(recognise.log.notes) == (exporter == "torchscript")
+
+    if dynamic:
+        axes = {value.name: list(value.shape) for value in model.graph.inputs}
+        assert axes["ids"] == axes["weights"] != axes["offsets"]
+        assert axes["grid"] == axes["grid_weights"]
+        assert axes["grid"][0] != axes["grid"][1]
 
     cases = [([0, 0, 4, 13, 13], 3)] + ([([0, 0, 1, 1, 40, 41, 41], 9), ([0, 0], 2)] if dynamic else [])
     for bounds, width in cases:
