@@ -1,0 +1,134 @@
+"""Carries embedding lookups through the exporter whole, and writes them as the dialect's `EmbeddingBag`."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import json
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from tensorsmith.dialect import embedding_bag
+from tensorsmith.dialect.embedding_bag import Lookup, Pooling
+from tensorsmith.errors import ModelError
+from tensorsmith.graph.builder import ALIASES, MODULE, Builder, remove, replace, required
+from tensorsmith.graph.tensors import RowTensor
+
+MARKER_DOMAIN = "tensorsmith.export"
+PAST_ANY_TABLE = 2**40
+
+
+def lookup_arguments(function: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> dict[str, Any] | None:
+    """The arguments by name, if this is a call of `F.embedding` or `F.embedding_bag`."""
+    if function is not functional.embedding and function is not functional.embedding_bag:
+        return None
+    bound = inspect.signature(function).bind(*args, **kwargs)
+    bound.apply_defaults()
+    if bound.arguments["max_norm"] is not None:
+        raise ModelError(
+            "an embedding has max_norm, with which PyTorch rewrites the table on every lookup. Rescale the "
+            "rows once with torch.renorm, and set max_norm to None"
+        )
+    return dict(bound.arguments)
+
+
+class MarkLookups(TorchFunctionMode):
+    """While tracing, stands one opaque node in for each lookup, before PyTorch flattens 2-D ids."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.embedding:
+            call: dict[str, Any] | None = {**dict(zip(("weight", "indices"), args, strict=False)), **kwargs}
+        else:
+            call = lookup_arguments(func, args, kwargs)
+        if call is None:
+            return func(*args, **kwargs)
+        table, ids = call["weight"], call.get("input", call.get("indices"))
+        offsets, weights = call.get("offsets"), call.get("per_sample_weights")
+        pooling, padding = call.get("mode", "none"), call.get("padding_idx")
+        last = offsets is not None and bool(call["include_last_offset"])
+        if pooling == "none":
+            if table.dtype != torch.float32:
+                return func(*args, **kwargs)
+            leading, padding = list(ids.shape), None
+        else:
+            leading = [ids.shape[0] if offsets is None else offsets.shape[0] - int(last)]
+        attributes = {
+            "pooling": pooling,
+            "padding": -1 if padding is None else padding % int(table.shape[0]),
+            "dim": int(table.shape[1]),
+            "offsets": int(offsets is not None),
+            "last_offset": int(last),
+        }
+        floats = [
+            each if each is None or each.dtype == torch.float32 else each.float() for each in (table, weights)
+        ]
+        result = torch.onnx.ops.symbolic(
+            f"{MARKER_DOMAIN}::Lookup",
+            [each for each in (floats[0], ids, offsets, floats[1]) if each is not None],
+            attributes,
+            dtype=torch.float32,
+            shape=[*leading, table.shape[1]],
+            version=1,
+        )
+        return result if table.dtype == torch.float32 else result.to(table.dtype)
+
+
+def write_lookups(model: ir.Model) -> None:
+    names: dict[ir.Value, str] = {}
+    for node in tuple(model.graph.all_nodes()):
+        if node.domain != MARKER_DOMAIN:
+            continue
+        build, lookup = Builder.before(node), _read(node)
+        if lookup.table.is_initializer() and node.graph is model.graph:
+            name = names.setdefault(lookup.table, _table_name(lookup.table, node))
+            (result,) = embedding_bag.write(build, [dataclasses.replace(lookup, name=name)])
+        else:
+            result = _in_standard_operators(build, lookup)
+        result.shape = node.outputs[0].shape
+        replace(node.outputs[0], result)
+        remove(node)
+    model.opset_imports.pop(MARKER_DOMAIN, None)
+
+
+def _read(node: ir.Node) -> Lookup:
+    table, ids, *rest = (required(node, index) for index in range(len(node.inputs)))
+    return Lookup(
+        name="",
+        table=table,
+        ids=ids,
+        dim=node.attributes["dim"].as_int(),
+        pooling=cast(Pooling, node.attributes["pooling"].as_string()),
+        offsets=rest.pop(0) if node.attributes["offsets"].as_int() else None,
+        last_offset=bool(node.attributes["last_offset"].as_int()),
+        weights=rest[0] if rest else None,
+        padding=node.attributes["padding"].as_int(),
+    )
+
+
+def _table_name(table: ir.Value, node: ir.Node) -> str:
+    """The module that looks it up, where that owns it: a tied table may be named after an output head."""
+    module = node.metadata_props.get(MODULE, "")
+    if f"{module}.weight" in json.loads(table.metadata_props.get(ALIASES, "[]")):
+        return module
+    return str(table.name).removesuffix(".weight")
+
+
+def _in_standard_operators(build: Builder, lookup: Lookup) -> ir.Value:
+    """The dialect's own definition. That needs a weight, so it is written on a stand-in that is never read."""
+    shape = (PAST_ANY_TABLE, lookup.dim)
+    zeros = RowTensor(lambda start, stop: np.zeros((stop - start, lookup.dim), "f"), ir.DataType.FLOAT, shape)
+    stand_in = build.weight("stand_in", zeros)
+    (output,) = embedding_bag.write(build, [dataclasses.replace(lookup, table=stand_in)])
+    node = cast(ir.Node, output.producer())
+    (result,) = embedding_bag.define(build, node)
+    remove(node)
+    stand_in.replace_all_uses_with(lookup.table)
+    del build.graph.initializers[str(stand_in.name)]
+    return result

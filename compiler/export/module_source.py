@@ -1,0 +1,160 @@
+"""What every source that is a PyTorch module shares: the reference run, the cached export and its key."""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+import torch
+
+import tensorsmith.dialect
+import tensorsmith.graph
+from tensorsmith.compiler.cache import cached
+from tensorsmith.compiler.export.calling import Caller
+from tensorsmith.compiler.export.example import Limits, find_example
+from tensorsmith.compiler.export.failures import blaming
+from tensorsmith.compiler.export.fingerprint import Fingerprint, hash_tensor
+from tensorsmith.compiler.export.quiet import quiet
+from tensorsmith.compiler.export.source import Source
+from tensorsmith.compiler.export.state import make_float32
+from tensorsmith.errors import ModelError
+from tensorsmith.graph import files
+from tensorsmith.hashing import hash_file, hash_json
+from tensorsmith.progress import Progress
+from tensorsmith.runtime.threads import usable_cpus
+from tensorsmith.signature import Batch, TensorSpec
+from tensorsmith.version import VERSION
+
+GRAPH = "model.onnx"
+RANGES = "ranges.json"
+
+
+class ModuleSource(Source):
+    """A subclass builds its module, then calls `adopt` and `seal`."""
+
+    framework = "PyTorch"
+
+    def __init__(self, progress: Progress) -> None:
+        self.progress = progress
+        self.notes = []
+        self.default_axes = {}
+        self.versions = {"torch": version("torch")}
+        self._caller: Caller | None = None
+
+    def context(self) -> AbstractContextManager[None]:
+        """What must be in place whenever the module's code runs."""
+        return nullcontext()
+
+    def adopt(
+        self, module: torch.nn.Module, specs: Sequence[TensorSpec], limits: Mapping[str, Limits]
+    ) -> None:
+        with self._running(threads=1), blaming("eval()", module):
+            module.eval()
+            # A module may override train() so as to stay in training mode.
+            for child in module.modules():
+                child.training = False
+        if found := make_float32(module):
+            self.notes.append(f"The model's {' and '.join(sorted(found))} weights are computed in float32.")
+        self._specs, self._limits = tuple(specs), limits
+        self._caller = Caller(module, [spec.name for spec in specs], widen=bool(found))
+        # One thread, since the order of a sum, and so the key, would depend on their number.
+        with self._running(threads=1):
+            self._example = find_example(self._caller, specs, limits)
+
+    def seal(self, folder: Path, contents: object) -> None:
+        """Sets `key`. `contents` stands for the files that the model was built from."""
+        folders = (
+            Path(__file__).parent,
+            *map(Path, (*tensorsmith.graph.__path__, *tensorsmith.dialect.__path__)),
+        )
+        self.key = hash_json(
+            {
+                "tensorsmith": [
+                    VERSION,
+                    [hash_file(path) for each in folders for path in sorted(each.glob("*.py"))],
+                ],
+                "libraries": self.versions
+                | {name: version(name) for name in ("onnx", "onnx-ir", "onnxscript")},
+                "inputs": [asdict(spec) for spec in self._specs],
+                "sizes": {
+                    axis: [size, self._limits.get(axis, Limits()).fixed]
+                    for axis, size in self._example.sizes.items()
+                },
+                "files": contents,
+                "module": Fingerprint(folder).of(self._open().model),
+                "outputs": [[name, hash_tensor(each)] for name, each in self._example.outputs.items()],
+            }
+        )
+
+    def export(self) -> ir.Model:
+        folder, reused = cached("export", self.key, self._write)
+        if reused:
+            self.progress.note("Export: reused from the cache, since the model has not changed.")
+        for axis, (low, high) in json.loads((folder / RANGES).read_text()).items():
+            self._check_range(axis, low, high)
+        return files.load(folder / GRAPH)
+
+    def run(self, batch: Batch) -> Batch:
+        caller = self._open()
+        # Copies, since a model may write to its inputs or return its own state.
+        inputs = [torch.from_numpy(np.array(batch[name], order="C")) for name in caller.names]
+        with self._running(usable_cpus()), blaming("the source model", caller.model), torch.inference_mode():
+            return {name: each.numpy(force=True).copy() for name, each in caller(inputs).items()}
+
+    def close(self) -> None:
+        self._caller = None
+        release_memory()
+
+    def _open(self) -> Caller:
+        if self._caller is None:
+            raise ValueError("the source is closed")
+        return self._caller
+
+    @contextmanager
+    def _running(self, threads: int) -> Iterator[None]:
+        before, fast_path = torch.get_num_threads(), torch.backends.mha.get_fastpath_enabled()
+        torch.set_num_threads(threads)
+        # The fast path cannot be exported, and zeroes padded positions where the plain one computes them.
+        torch.backends.mha.set_fastpath_enabled(False)
+        try:
+            with quiet(), self.context():
+                yield
+        finally:
+            torch.set_num_threads(before)
+            torch.backends.mha.set_fastpath_enabled(fast_path)
+
+    def _write(self, folder: Path) -> None:
+        with self.progress.stage("Export"), self._running(usable_cpus()):
+            # Importing the exporter takes seconds, which a reused export does not pay.
+            from tensorsmith.compiler.export.tracing import trace
+
+            model, ranges = trace(self._open(), self._specs, self._limits, self._example)
+        with self.progress.stage("Store the weights", files.weight_bytes(model)) as advance:
+            files.save(model, folder / GRAPH, advance)
+        (folder / RANGES).write_text(json.dumps(ranges))
+
+    def _check_range(self, axis: str, low: int, high: int | None) -> None:
+        """A branch on a size is traced one way only, and leaves nothing in the graph to say so."""
+        if low <= 2 and high is None:
+            return
+        stated = self._limits.get(axis, Limits())
+        span = f"from {max(low, 1)}" + (" up" if high is None else f" to {high}")
+        finding = f"the export holds for axis {axis!r} {span} only, since the model branches on that size or limits it"
+        if (low > 2 and (stated.min or low) < low) or (high is not None and (stated.max or high) > high):
+            raise ModelError(f"{finding}. Keep the axis's min and max within that, or remove the branch")
+        if axis not in self.default_axes and (note := f"T{finding[1:]}.") not in self.notes:
+            self.notes.append(note)
+
+
+def release_memory() -> None:
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -1,0 +1,87 @@
+"""Runs PyTorch's exporter on a module, and checks that the axes stayed dynamic."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Mapping, Sequence
+from contextlib import redirect_stderr, redirect_stdout
+
+import onnx_ir as ir
+import torch
+
+from tensorsmith.compiler.export.attention import translate_attention
+from tensorsmith.compiler.export.calling import Caller
+from tensorsmith.compiler.export.example import Example, Limits
+from tensorsmith.compiler.export.failures import explain_export
+from tensorsmith.compiler.export.lookups import MarkLookups
+from tensorsmith.compiler.export.tidying import tidy
+from tensorsmith.dialect import OPSET
+from tensorsmith.errors import ModelError
+from tensorsmith.signature import TensorSpec
+
+
+class _MarkingCaller(Caller):
+    def forward(self, inputs: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
+        with MarkLookups():
+            return super().forward(inputs)
+
+
+def trace(
+    caller: Caller, specs: Sequence[TensorSpec], limits: Mapping[str, Limits], example: Example
+) -> tuple[ir.Model, dict[str, tuple[int, int | None]]]:
+    """The graph, whose weights are views of the module's, and the sizes of each axis that the trace holds for."""
+    dynamic = [
+        {
+            index: torch.export.Dim.AUTO
+            for index, axis in enumerate(spec.shape)
+            if isinstance(axis, str) and example.sizes[axis] > 1
+        }
+        for spec in specs
+    ]
+    try:
+        # On a failure the tracer prints the graph so far.
+        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()), torch.no_grad():
+            program = torch.onnx.export(
+                _MarkingCaller(caller.model, caller.names, widen=caller.widen),
+                ([each.clone() for each in example.inputs],),
+                dynamic_shapes=(dynamic,),
+                opset_version=OPSET,
+                dynamo=True,
+                optimize=False,
+                verbose=False,
+                custom_translation_table={
+                    torch.ops.aten.scaled_dot_product_attention.default: translate_attention
+                },
+            )
+    except Exception as error:
+        raise explain_export(error, caller.model) from error
+    if program is None or program.exported_program is None:
+        raise RuntimeError("the exporter returned no program")
+    model: ir.Model = program.model
+    symbols = _axis_symbols(model, specs, limits)
+    ranges: dict[str, tuple[int, int | None]] = {}
+    for symbol, span in program.exported_program.range_constraints.items():
+        if axis := symbols.get(str(symbol)):
+            ranges[axis] = int(max(span.lower, 0)), int(span.upper) if span.upper < 2**31 else None
+    tidy(model, caller.model, specs, list(example.outputs), symbols)
+    return model, ranges
+
+
+def _axis_symbols(
+    model: ir.Model, specs: Sequence[TensorSpec], limits: Mapping[str, Limits]
+) -> dict[str, str]:
+    """The recipe's name for each of the exporter's symbols and expressions in the inputs' shapes."""
+    symbols: dict[str, str] = {}
+    for value, spec in zip(model.graph.inputs, specs, strict=True):
+        for size, axis in zip(value.shape or (), spec.shape, strict=True):
+            if not isinstance(axis, str):
+                continue
+            if not str(size).isdigit():
+                symbols.setdefault(str(size), axis)
+            elif not limits.get(axis, Limits()).fixed:
+                raise ModelError(
+                    f"the model freezes axis {axis!r} of input {spec.name!r} at {size}, the size that it was "
+                    "traced with. Look in forward() for len(), int() or a Python loop over that size, and use "
+                    "x.shape instead; or give the input a fixed size there"
+                )
+    return symbols
