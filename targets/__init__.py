@@ -1,1 +1,18 @@
 """Lowers the dialect and builds an engine, one module a target."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+
+import onnx_ir as ir
+
+from tensorsmith.artifact.manifest import TargetRecord
+from tensorsmith.progress import Advance
+from tensorsmith.targets import cpu, onnx
+
+BUILDERS: dict[str, Callable[[ir.Model, Path, Advance], TargetRecord]] = {
+    "cpu": cpu.build,
+    "onnx": onnx.build,
+}
+"""Each writes all that its engine needs into a new folder, and counts the bytes of weights as it goes."""

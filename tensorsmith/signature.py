@@ -74,6 +74,14 @@ class Signature:
     def input(self, name: str) -> TensorSpec:
         return next(spec for spec in self.inputs if spec.name == name)
 
+    def batch_name(self) -> str | None:
+        """The name of the dynamic axis that counts rows."""
+        # Offsets come last, since theirs may go by another name.
+        offsets = {spec.offsets for spec in self.inputs}
+        specs = sorted(self.inputs, key=lambda spec: spec.name in offsets)
+        names = [spec.shape[spec.batch_axis] for spec in specs if spec.batch_axis is not None]
+        return next((name for name in names if isinstance(name, str)), None)
+
     def count_rows(self, batch: Batch) -> int:
         """The number of rows in `batch`. A model without a batch axis has one."""
         for spec in self.inputs:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from tensorsmith.dialect import DOMAIN, VERSION, dequantize, embedding_bag, linear, swiglu
-from tensorsmith.graph.builder import Builder, remove, replace
+from tensorsmith.graph.builder import Builder, replace_node
 from tensorsmith.graph.checking import prune
 
 DEFINITIONS: dict[str, Callable[[Builder, ir.Node], list[ir.Value]]] = {
@@ -28,9 +28,7 @@ def lower(model: ir.Model, keep: Callable[[ir.Node], bool] = lambda node: False)
     for node in tuple(model.graph):
         if node.domain == DOMAIN and not keep(node):
             build.anchor = node
-            for old, new in zip(node.outputs, DEFINITIONS[node.op_type](build, node), strict=True):
-                replace(old, new)
-            remove(node)
+            replace_node(node, DEFINITIONS[node.op_type](build, node))
     model.opset_imports.pop(DOMAIN, None)
     if any(node.domain == DOMAIN for node in model.graph):
         model.opset_imports[DOMAIN] = VERSION

@@ -129,6 +129,12 @@ def replace(old: ir.Value, new: ir.Value) -> None:
         node.replace_input_with(index, new)
 
 
+def replace_node(node: ir.Node, outputs: Sequence[ir.Value]) -> None:
+    for old, new in zip(node.outputs, outputs, strict=True):
+        replace(old, new)
+    remove(node)
+
+
 def remove(node: ir.Node) -> None:
     """Takes out a node whose outputs nothing reads any more."""
     if node.graph is not None:

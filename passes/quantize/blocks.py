@@ -1,0 +1,87 @@
+"""Rounds a matrix to symmetric integer codes, with one scale for each block of a row."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import onnx_ir as ir
+
+from tensorsmith.dialect.packing import pack
+from tensorsmith.dialect.weight_formats import HEADROOM, HEADROOM_RUN, INT4_OFFSET
+from tensorsmith.graph.tensors import RowTensor, chunks, dims, read_rows
+from tensorsmith.passes.ranges import FP16_LARGEST
+from tensorsmith.signature import Array
+
+SMALLEST_FP16_SCALE = 2e-6
+"""Rounding a scale this small up to fp16 widens it by 3%."""
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The values that a block of weights may take."""
+
+    format: Literal["int8", "int4"]
+    block_size: int
+    headroom: bool = False
+    """Leave the room in int8 codes that a kernel needs to quantize its input too."""
+
+    def scales(self, rows: Array) -> Array:
+        """The smallest float32 scale for each block that clips nothing. Zero for a block of zeros."""
+        blocks = to_blocks(rows, self.block_size)
+        if self.format == "int4":
+            return np.asarray(np.maximum(blocks.max(axis=2) / 7, blocks.min(axis=2) / -8))
+        if not self.headroom:
+            return np.asarray(np.abs(blocks).max(axis=2) / 127)
+        runs = [blocks[:, :, place::HEADROOM_RUN] for place in range(HEADROOM_RUN)]
+        # The larger of a run's positive and negative totals. Rounding adds at most a half for each code.
+        heavier = (np.sum(np.abs(runs), axis=0) + np.abs(np.sum(runs, axis=0))) / 2
+        return np.asarray(heavier.max(axis=2) / (HEADROOM - HEADROOM_RUN / 2 - 0.01))
+
+    def codes(self, rows: Array, scales: Array) -> Array:
+        low, high = (-8, 7) if self.format == "int4" else (-127, 127)
+        codes: Array = np.clip(np.rint(rows / self.spread(scales, rows.shape[1])), low, high)
+        return codes
+
+    def spread(self, scales: Array, width: int) -> Array:
+        return np.repeat(scales.astype(np.float32), self.block_size, axis=1)[:, :width]
+
+    def round(self, rows: Array) -> Array:
+        """`rows` as they come back from storage."""
+        scales = _positive(self.scales(rows))
+        rounded: Array = self.codes(rows, scales) * self.spread(scales, rows.shape[1])
+        return rounded
+
+    def encode(self, matrix: ir.TensorProtocol) -> tuple[RowTensor, ir.Tensor]:
+        """The weight and the scales. Only the scales are computed now."""
+        height, width = dims(matrix)
+        scales = _for_storage(np.concatenate([self.scales(chunk) for chunk in chunks(matrix)]))
+
+        def rows(start: int, stop: int) -> Array:
+            codes = self.codes(read_rows(matrix, start, stop), scales[start:stop])
+            return codes.astype(np.int8) if self.format == "int8" else pack(codes + INT4_OFFSET, 4)
+
+        if self.format == "int8":
+            return RowTensor(rows, ir.DataType.INT8, (height, width)), ir.Tensor(scales)
+        return RowTensor(rows, ir.DataType.UINT8, (height, -(-width // 2)), cost=width), ir.Tensor(scales)
+
+
+def to_blocks(rows: Array, block_size: int) -> Array:
+    """[rows, blocks, block_size], with a short last block filled up with zeros."""
+    spare = -rows.shape[1] % block_size
+    padded = np.pad(rows, ((0, 0), (0, spare))) if spare else rows
+    return padded.reshape(len(rows), padded.shape[1] // block_size, block_size)
+
+
+def _positive(scales: Array) -> Array:
+    return np.where(scales > 0, np.maximum(scales, np.finfo(np.float32).smallest_normal), np.float32(1))
+
+
+def _for_storage(scales: Array) -> Array:
+    """fp16 where every scale fits it, rounded up so that still nothing is clipped."""
+    scales = _positive(scales)
+    if scales.min(initial=1) < SMALLEST_FP16_SCALE or scales.max(initial=1) > FP16_LARGEST:
+        return scales
+    narrow = scales.astype(np.float16)
+    return np.nextafter(narrow, np.float16(np.inf), out=narrow, where=narrow < scales)

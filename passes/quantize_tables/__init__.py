@@ -1,0 +1,113 @@
+"""`quantize_tables`: stores each embedding table in a precision of its own."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+
+from tensorsmith.dialect import embedding_bag
+from tensorsmith.dialect.table_formats import TableFormat, row_layout
+from tensorsmith.graph import builder
+from tensorsmith.graph.builder import Builder, tensor_of
+from tensorsmith.graph.tensors import cast, dims, map_rows
+from tensorsmith.passes import naming, ranges
+from tensorsmith.passes.base import LossyPass, Stored
+from tensorsmith.passes.quantize_tables.rows import encode
+
+KEY = ("passes", "quantize_tables")
+WIDER = {"int2": "int4", "int4": "int8", "int8": "fp16", "fp16": "fp16+int8", "fp16+int8": "fp32"}
+
+
+@dataclass(frozen=True)
+class TablePlan:
+    default: TableFormat
+    tables: Mapping[str, TableFormat]
+
+
+class QuantizeTables(LossyPass):
+    name = "quantize_tables"
+    unit = "table"
+
+    def __init__(self, plan: TablePlan) -> None:
+        super().__init__()
+        self.plan = plan
+
+    def check_names(self, model: ir.Model) -> None:
+        names = {name: None for table_names in _tables(model).values() for name in table_names}
+        naming.require_matches(self.plan.tables, list(names), "table", (*KEY, "tables"))
+
+    def remedy(self, harmful: Sequence[Stored]) -> str:
+        entries = ", ".join(f"{json.dumps(table.name)}: {WIDER[table.precision]}" for table in harmful)
+        return f"Widen it with `quantize_tables: {{tables: {{{entries}}}}}`, or wider still"
+
+    def rewrite(self, model: ir.Model) -> None:
+        narrowed: dict[ir.Value, tuple[ir.Value, TableFormat]] = {}
+        for table, names in _tables(model).items():
+            if self.only is not None and names[0] not in self.only:
+                continue
+            tensor = tensor_of(table)
+            format = self._widen_to_fit(
+                names[0], tensor, naming.choose(self.plan.tables, names, self.plan.default)
+            )
+            stored = _narrow(tensor, format)
+            self.log.stored.append(Stored(names[0], format, tensor.nbytes, stored.nbytes))
+            if format == "fp32":
+                continue
+            narrowed[table] = Builder(model.graph).weight(f"{table.name}.{format}", stored), format
+            self.log.applied[f"{format} tables"] += 1
+            if stored.nbytes >= tensor.nbytes:
+                self.log.notes.append(
+                    f"{names[0]} has rows so short that {format}, with its scales, saves nothing"
+                )
+            if not all(map(embedding_bag.matches, table.consumers())):
+                self.log.notes.append(
+                    f"{names[0]} is tied to another layer, which keeps a copy in its own precision"
+                )
+
+        for node in [node for node in model.graph if embedding_bag.matches(node)]:
+            lookups = [
+                replace(each, table=narrowed[each.table][0], format=narrowed[each.table][1])
+                if each.table in narrowed
+                else each
+                for each in embedding_bag.read(node)
+            ]
+            builder.replace_node(node, embedding_bag.write(Builder.before(node), lookups))
+
+    def _widen_to_fit(self, name: str, tensor: ir.TensorProtocol, wanted: TableFormat) -> TableFormat:
+        if wanted == "fp32":
+            return wanted
+        largest = ranges.peak(tensor)
+        format: TableFormat = "fp32"
+        reason = ranges.why_not_finite(largest)
+        if reason is None and wanted != "int8":
+            # All the other formats hold fp16 values or fp16 scales.
+            reason = ranges.why_not_fp16(largest)
+            format = "int8" if wanted in ("int4", "int2") else "fp32"
+        if reason is None:
+            return wanted
+        self.log.decline(f"{wanted} table", name, f"kept wider, in {format}: {reason}")
+        return format
+
+
+def _tables(model: ir.Model) -> dict[ir.Value, list[str]]:
+    """Each float32 table with all its names."""
+    tables: dict[ir.Value, dict[str, None]] = {}
+    for node in filter(embedding_bag.matches, model.graph):
+        for lookup in embedding_bag.read(node):
+            if lookup.format == "fp32":
+                tables.setdefault(lookup.table, {}).update(
+                    dict.fromkeys([lookup.name, *naming.aliases(lookup.table)])
+                )
+    return {table: list(names) for table, names in tables.items()}
+
+
+def _narrow(tensor: ir.TensorProtocol, format: TableFormat) -> ir.TensorProtocol:
+    if format == "fp32":
+        return tensor
+    if format == "fp16":
+        return cast(tensor, ir.DataType.FLOAT16)
+    row_bytes = row_layout(format, dims(tensor)[1]).itemsize
+    return map_rows(tensor, lambda rows: encode(rows, format), ir.DataType.UINT8, [row_bytes])

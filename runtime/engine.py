@@ -1,0 +1,109 @@
+"""`load`, and the engine that it returns."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from tensorsmith.artifact.manifest import Manifest, read_manifest
+from tensorsmith.errors import ArtifactError, InputError, RunError, TensorsmithError
+from tensorsmith.runtime.executor import Executor
+from tensorsmith.runtime.threads import usable_cpus
+from tensorsmith.signature import Batch
+
+MOST_THREADS = 1024
+
+
+class Engine:
+    """One target of an artifact, ready to run. Safe to call from many threads, and usable after an error."""
+
+    def __init__(self, folder: Path, manifest: Manifest, target: str, threads: int) -> None:
+        self.name = manifest.name
+        self.target = target
+        self.threads = threads
+        self._signature = manifest.signature
+        self._executor: Executor | None = Executor(folder, manifest.targets[target], threads)
+        self._vector_path = self._executor.vector_path
+        self._lock = threading.Lock()
+        self._counters: dict[str, float] = {"runs": 0, "rows": 0, "errors": 0, "seconds": 0.0}
+
+    def run(self, inputs: Mapping[str, object], adapters: str | Sequence[str | None] | None = None) -> Batch:
+        """Runs one batch: an array for each input in, an array for each output out."""
+        started = time.perf_counter()
+        try:
+            if (executor := self._executor) is None:
+                raise RunError("this engine is closed. Load the artifact again")
+            if adapters is not None and (isinstance(adapters, str) or any(adapters)):
+                raise InputError(
+                    f"adapters={adapters!r} was given, and {self.name!r} has no adapters. Leave it out"
+                )
+            batch = self._signature.conform(inputs)
+            outputs = executor.run(batch)
+        except TensorsmithError:
+            with self._lock:
+                self._counters["errors"] += 1
+            raise
+        rows = self._signature.count_rows(batch)
+        with self._lock:
+            self._counters["runs"] += 1
+            self._counters["rows"] += rows
+            self._counters["seconds"] += time.perf_counter() - started
+        return outputs
+
+    def stats(self) -> dict[str, Any]:
+        """Counters since the engine was loaded, and what it runs on."""
+        with self._lock:
+            return {
+                "target": self.target,
+                "threads": self.threads,
+                "vector_path": self._vector_path,
+                **self._counters,
+            }
+
+    def close(self) -> None:
+        """Frees the weights and threads, once the calls in flight have ended."""
+        self._executor = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def load(path: str | os.PathLike[str], target: str | None = None, threads: int | None = None) -> Engine:
+    """Checks the hashes of `target`'s files and opens it. The default is the recipe's first target."""
+    folder = Path(path).expanduser()
+    if threads is not None and (type(threads) is not int or not 1 <= threads <= MOST_THREADS):
+        raise InputError(
+            f"threads must be a whole number from 1 to {MOST_THREADS}, or None for all; got {threads!r}"
+        )
+    manifest = read_manifest(folder)
+    while True:
+        # A compile may swap the folder at any moment. What was opened counts only if it was there throughout.
+        try:
+            name = choose_target(manifest, target)
+            manifest.verify(folder, manifest.files_of(name))
+            outcome: Engine | TensorsmithError = Engine(folder, manifest, name, threads or usable_cpus())
+        except TensorsmithError as error:
+            outcome = error
+        before, manifest = manifest, read_manifest(folder)
+        if before == manifest:
+            if isinstance(outcome, Engine):
+                return outcome
+            raise outcome
+
+
+def choose_target(manifest: Manifest, target: str | None) -> str:
+    if target is None:
+        return next(iter(manifest.targets))
+    if target not in manifest.targets:
+        raise ArtifactError(
+            f"{manifest.name!r} was not built for target {target!r}. It has {', '.join(manifest.targets)}: choose "
+            "one of those, or add the target to the recipe and compile again"
+        )
+    return target

@@ -1,0 +1,62 @@
+"""Runs one target's model on ONNX Runtime's CPU provider."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import onnxruntime
+
+from tensorsmith.artifact.manifest import TargetRecord
+from tensorsmith.errors import InputError, RunError
+from tensorsmith.runtime import kernels
+from tensorsmith.runtime.threads import usable_cpus
+from tensorsmith.signature import Batch
+
+KERNEL_DOMAIN = "tensorsmith"
+BAD_INPUT = "tensorsmith input: "
+"""How a native kernel begins an error that is the caller's."""
+FATAL_ONLY = 4
+
+
+class Executor:
+    """Takes batches that are already checked. Safe to call from many threads."""
+
+    def __init__(self, folder: Path, target: TargetRecord, threads: int) -> None:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads
+        options.log_severity_level = FATAL_ONLY
+        if threads > usable_cpus():
+            options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        if not target.prepack:
+            options.add_session_config_entry("session.disable_prepacking", "1")
+        self.vector_path: str | None = None
+        if KERNEL_DOMAIN in target.needs:
+            self.vector_path = kernels.vector_path()
+            options.register_custom_ops_library(str(kernels.library_path()))
+        try:
+            self._session = onnxruntime.InferenceSession(
+                str(folder / target.model), options, providers=["CPUExecutionProvider"], enable_fallback=False
+            )
+        except Exception as error:  # ONNX Runtime's errors have no common base.
+            raise RunError(
+                f"ONNX Runtime {onnxruntime.__version__} cannot load {target.model}, which needs the operator "
+                f"sets {target.needs}: {error}"
+            ) from error
+        self._outputs = [output.name for output in self._session.get_outputs()]
+
+    def run(self, batch: Batch) -> Batch:
+        try:
+            return dict(zip(self._outputs, self._session.run(self._outputs, batch), strict=True))
+        except Exception as error:
+            raise _explain(str(error), batch) from error
+
+
+def _explain(message: str, batch: Batch) -> Exception:
+    if BAD_INPUT in message:
+        return InputError(message.partition(BAD_INPUT)[2].strip())
+    shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in batch.items())
+    if "out of data bounds" in message:
+        return InputError(
+            f"an id computed from the inputs ({shapes}) is negative or too large for its table: {message}"
+        )
+    return RunError(f"the engine failed on {shapes}: {message}")

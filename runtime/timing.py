@@ -1,0 +1,63 @@
+"""Times anything that runs a batch, the same way for an engine and for its source."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorsmith.signature import Batch, Signature
+from tensorsmith.synthetic import synthetic_batch
+
+FEWEST_RUNS = 5
+MOST_BATCHES = 32
+BATCH_BYTES = 32 << 20
+
+
+@dataclass(frozen=True)
+class Latency:
+    runs: int
+    rows: int
+    p50_ms: float
+    p95_ms: float
+    p99_ms: float
+    p99_interval_ms: tuple[float, float]
+    """The two runs between which the true p99 lies with about 95% confidence, given enough runs."""
+    rows_per_second: float
+
+
+def timing_batches(signature: Signature, sizes: dict[str, int] | None = None) -> list[Batch]:
+    """Many different batches, since repeating one would find all its table rows in the cache."""
+    first = synthetic_batch(signature, sizes)
+    count = min(MOST_BATCHES, BATCH_BYTES // (1 + sum(array.nbytes for array in first.values())))
+    return [first, *(synthetic_batch(signature, sizes, seed) for seed in range(1, count))]
+
+
+def measure(
+    run: Callable[[Batch], object], batches: Sequence[Batch], rows: int, *, seconds: float, most_runs: int
+) -> Latency:
+    """Warms up, then runs for `seconds` or `most_runs`, whichever ends first. Each batch has `rows` rows."""
+
+    def timed(budget: float, fewest: int, most: int) -> list[float]:
+        times: list[float] = []
+        deadline = time.perf_counter() + budget
+        for batch in itertools.islice(itertools.cycle(batches), most):
+            started = time.perf_counter()
+            if started > deadline and len(times) >= fewest:
+                break
+            run(batch)
+            times.append((time.perf_counter() - started) * 1000)
+        return times
+
+    timed(seconds / 10, 2, max(2, most_runs // 10))
+    times = np.sort(timed(seconds, FEWEST_RUNS, most_runs))
+    p50, p95, p99 = np.percentile(times, [50, 95, 99]).tolist()
+    margin = 1.96 * np.sqrt(0.99 * 0.01 / len(times))
+    low = np.quantile(times, 0.99 - margin, method="lower")
+    high = np.quantile(times, min(1.0, 0.99 + margin), method="higher")
+    return Latency(
+        len(times), rows, p50, p95, p99, (float(low), float(high)), 1000 * rows / float(times.mean())
+    )

@@ -1,0 +1,8 @@
+"""The artifact format: a folder's manifest, how it is checked, and how it is replaced."""
+
+FORMAT_VERSION = 1
+
+MANIFEST = "manifest.json"
+VALIDATION = "validation.json"
+REPORT = "report.html"
+SAMPLE = "sample.npz"

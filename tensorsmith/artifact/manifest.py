@@ -1,0 +1,145 @@
+"""`manifest.json`: what an artifact is, where it came from, and the hash of each of its files."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from tensorsmith.artifact import FORMAT_VERSION, MANIFEST
+from tensorsmith.errors import ArtifactError
+from tensorsmith.hashing import hash_file, hash_json
+from tensorsmith.signature import Axis, Signature, TensorSpec
+
+REPAIR = "Copy the artifact again, or compile it again"
+
+
+@dataclass(frozen=True)
+class FileRecord:
+    sha256: str
+    bytes: int
+
+    @classmethod
+    def of(cls, path: Path) -> FileRecord:
+        return cls(hash_file(path), path.stat().st_size)
+
+
+@dataclass(frozen=True)
+class TargetRecord:
+    model: str
+    """The file to load, relative to the artifact."""
+    needs: dict[str, int]
+    """The version of each operator set that the model uses. `tensorsmith` stands for our native kernels."""
+    prepack: bool = True
+    """Whether ONNX Runtime may keep its own repacked copy of float weights."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    id: str
+    name: str
+    recipe: dict[str, Any]
+    recipe_location: list[str]
+    """The steps from the artifact to its recipe, for validating against the source on new data."""
+    sources: dict[str, str]
+    source: dict[str, Any]
+    """The source's `framework`, `key`, `weight_bytes` and `notes`."""
+    versions: dict[str, str]
+    signature: Signature
+    passes: list[dict[str, Any]]
+    lossy: bool
+    targets: dict[str, TargetRecord]
+    files: dict[str, FileRecord] = field(default_factory=dict)
+    incoming: dict[str, FileRecord] = field(default_factory=dict)
+    """Files that are being rewritten, which are whole in this form as well as in that of `files`."""
+
+    def to_json(self) -> dict[str, Any]:
+        content = asdict(self)
+        signature = content.pop("signature")
+        content = {"format_version": FORMAT_VERSION, **content, **signature}
+        return content | {"checksum": hash_json(content)}
+
+    def files_of(self, target: str) -> list[str]:
+        return [name for name in self.files if name.startswith(f"{target}/")]
+
+    def target_bytes(self, target: str) -> int:
+        return sum(self.files[name].bytes for name in self.files_of(target))
+
+    def verify(self, folder: Path, names: Iterable[str]) -> None:
+        """Raises `ArtifactError` unless each of `names` is as it was written."""
+        for name in names:
+            path, expected = folder / name, self.files[name]
+            try:
+                found = FileRecord.of(path)
+            except OSError as error:
+                problem = (
+                    "is missing"
+                    if isinstance(error, FileNotFoundError)
+                    else f"cannot be read ({error.strerror})"
+                )
+                raise ArtifactError(f"{path} {problem}. {REPAIR}") from None
+            if found in (expected, self.incoming.get(name)):
+                continue
+            if found.bytes < expected.bytes:
+                problem = f"is cut short or altered: it has {found.bytes:,} bytes, and {expected.bytes:,} were written"
+            else:
+                problem = f"was altered: its sha256 hash is {found.sha256[:12]}…, not {expected.sha256[:12]}…"
+            raise ArtifactError(f"{path} {problem}. {REPAIR}")
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    try:
+        content = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        problem = (
+            f"has no {MANIFEST}"
+            if folder.is_dir()
+            else "is not a folder"
+            if folder.exists()
+            else "does not exist"
+        )
+        raise ArtifactError(f"{folder} {problem}. Give the folder that `compile` wrote") from None
+    except OSError as error:
+        raise ArtifactError(f"{path} cannot be read: {error.strerror}") from None
+    except (ValueError, RecursionError):
+        raise ArtifactError(f"{path} is not valid JSON, so it was cut short or altered. {REPAIR}") from None
+    if not isinstance(content, dict) or "format_version" not in content:
+        raise ArtifactError(f"{path} is not a tensorsmith manifest. Give the folder that `compile` wrote")
+    if content["format_version"] != FORMAT_VERSION:
+        raise ArtifactError(
+            f"{folder} has format version {content['format_version']!r}, and this release reads version "
+            f"{FORMAT_VERSION}. Upgrade tensorsmith"
+        )
+    if content.pop("checksum", None) != hash_json(content):
+        raise ArtifactError(f"{path} was altered: it does not match its own checksum. {REPAIR}")
+    try:
+        return _parse(content)
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise ArtifactError(f"{path} is malformed ({error!r}). {REPAIR}") from None
+
+
+def _parse(content: dict[str, Any]) -> Manifest:
+    def specs(key: str) -> tuple[TensorSpec, ...]:
+        return tuple(
+            TensorSpec(
+                **{name: tuple(value) if isinstance(value, list) else value for name, value in spec.items()}
+            )
+            for spec in content.pop(key)
+        )
+
+    del content["format_version"]
+    axes = {name: Axis(**axis) for name, axis in content.pop("axes").items()}
+    content["signature"] = Signature(specs("inputs"), specs("outputs"), axes, content.pop("independent_rows"))
+    for key, record in (("targets", TargetRecord), ("files", FileRecord), ("incoming", FileRecord)):
+        content[key] = {name: record(**entry) for name, entry in content[key].items()}
+    manifest = Manifest(**content)
+    for name in manifest.files:
+        if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+            raise ValueError(f"{name} lies outside the artifact")
+    for name, target in manifest.targets.items():
+        if target.model not in manifest.files_of(name):
+            raise ValueError(f"{target.model} has no hash")
+    return manifest

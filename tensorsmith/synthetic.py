@@ -1,0 +1,60 @@
+"""Seeded inputs that a model accepts, for timing it and for checking it where there is no data."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from tensorsmith.signature import Array, Batch, Signature, TensorSpec
+
+
+def synthetic_batch(signature: Signature, sizes: Mapping[str, int] | None = None, seed: int = 0) -> Batch:
+    """A batch with each axis at its `opt` size, or at the one in `sizes`."""
+    rng = np.random.default_rng(seed)
+    lengths = {name: axis.opt for name, axis in signature.axes.items()} | dict(sizes or {})
+    cuts = {spec.offsets: spec for spec in signature.inputs if spec.offsets is not None}
+    batch_name = signature.batch_name()
+    for spec in map(signature.input, cuts):
+        # Offsets under an axis name of their own still count the batch's rows.
+        if batch_name is not None and isinstance(axis := spec.shape[0], str) and axis != batch_name:
+            lengths[axis] = lengths[batch_name] + spec.last_offset
+
+    def shape(spec: TensorSpec) -> tuple[int, ...]:
+        return tuple(lengths[axis] if isinstance(axis, str) else axis for axis in spec.shape)
+
+    return {
+        spec.name: np.asarray(
+            _offsets(rng, spec, shape(spec)[0], shape(cuts[spec.name])[0])
+            if spec.name in cuts
+            else _values(rng, spec, shape(spec)),
+            spec.dtype,
+        )
+        for spec in signature.inputs
+    }
+
+
+def _values(rng: np.random.Generator, spec: TensorSpec, shape: tuple[int, ...]) -> Array:
+    if spec.smallest_table is not None:
+        return rng.integers(0, min(spec.smallest_table, np.iinfo(spec.dtype).max), shape)
+    if "mask" in spec.name.lower() and len(shape) >= 2:
+        return _padding_mask(rng, shape)
+    if np.dtype(spec.dtype).kind == "f":
+        return rng.standard_normal(shape, np.float32)
+    # Nothing is known of what other integers mean. As indices or flags, 0 and 1 are nearly always valid.
+    return rng.integers(0, 2, shape)
+
+
+def _padding_mask(rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
+    """Each row is padded, on the right or on the left, and holds both values where it has room for both."""
+    length = shape[-1]
+    mask = np.arange(length) < rng.integers(1, max(length, 2), (*shape[:-1], 1))
+    return np.where(rng.random((*shape[:-1], 1)) < 0.25, mask[..., ::-1], mask)
+
+
+def _offsets(rng: np.random.Generator, spec: TensorSpec, length: int, ids: int) -> Array:
+    offsets = np.sort(rng.integers(0, ids + 1, length))
+    offsets[:1] = 0
+    if spec.last_offset:
+        offsets[-1:] = ids
+    return offsets
