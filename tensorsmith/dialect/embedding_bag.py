@@ -1,8 +1,9 @@
 """`EmbeddingBag`: one or more table lookups, each pooled or not, with one float32 output each.
 
-Its inputs are each lookup's table, ids, then offsets and weights where it has them. Its attributes are lists
-with one entry for each lookup: `names`, `formats`, `dims`, `poolings`, `padding`, `has_offsets`,
-`last_offset`, `has_weights` and `sources`.
+Its inputs are each lookup's table, ids, then offsets and weights where it has them. Its integer attributes
+are lists with one entry for each lookup: `dims`, `padding`, `has_offsets`, `last_offset` and `has_weights`.
+A native kernel cannot read a list of strings, so lookup N has its own `name_N`, `format_N`, `pooling_N` and
+`source_N`.
 """
 
 from __future__ import annotations
@@ -64,25 +65,25 @@ def read(node: ir.Node) -> list[Lookup]:
     def ints(name: str) -> Sequence[int]:
         return node.attributes[name].as_ints()
 
-    def strings(name: str) -> Sequence[str]:
-        return node.attributes[name].as_strings()
+    def text(name: str, index: int) -> str:
+        return node.attributes[f"{name}_{index}"].as_string()
 
     inputs = (required(node, index) for index in range(len(node.inputs)))
     return [
         Lookup(
-            name=name,
+            name=text("name", i),
             table=next(inputs),
             ids=next(inputs),
             offsets=next(inputs) if ints("has_offsets")[i] else None,
             weights=next(inputs) if ints("has_weights")[i] else None,
-            dim=ints("dims")[i],
-            format=cast(TableFormat, strings("formats")[i]),
-            pooling=cast(Pooling, strings("poolings")[i]),
+            dim=dim,
+            format=cast(TableFormat, text("format", i)),
+            pooling=cast(Pooling, text("pooling", i)),
             last_offset=bool(ints("last_offset")[i]),
             padding=ints("padding")[i],
-            source=strings("sources")[i],
+            source=text("source", i),
         )
-        for i, name in enumerate(strings("names"))
+        for i, dim in enumerate(ints("dims"))
     ]
 
 
@@ -93,17 +94,16 @@ def write(build: Builder, lookups: Sequence[Lookup]) -> Sequence[ir.Value]:
         for value in (each.table, each.ids, each.offsets, each.weights)
         if value is not None
     ]
-    attributes = {
-        "names": [each.name for each in lookups],
-        "formats": [each.format for each in lookups],
+    attributes: dict[str, list[int] | str] = {
         "dims": [each.dim for each in lookups],
-        "poolings": [each.pooling for each in lookups],
         "padding": [each.padding for each in lookups],
         "has_offsets": [int(each.offsets is not None) for each in lookups],
         "last_offset": [int(each.last_offset) for each in lookups],
         "has_weights": [int(each.weights is not None) for each in lookups],
-        "sources": [each.source for each in lookups],
     }
+    for i, each in enumerate(lookups):
+        texts = {"name": each.name, "format": each.format, "pooling": each.pooling, "source": each.source}
+        attributes.update({f"{key}_{i}": text for key, text in texts.items()})
     node = build.node(OP_TYPE, inputs, attributes, domain=DOMAIN, outputs=len(lookups))
     for lookup, output in zip(lookups, node.outputs, strict=True):
         output.dtype = ir.DataType.FLOAT
