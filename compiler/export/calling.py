@@ -61,6 +61,6 @@ def _flatten(value: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:
         yield from _flatten({f.name: getattr(value, f.name) for f in dataclasses.fields(value)}, name)
     elif value is not None:
         raise ModelError(
-            f"forward() returned a {type(value).__name__} as {name or 'output'!r}. "
+            f"forward() returned a value of type {type(value).__name__} as {name or 'output'!r}. "
             "Return tensors, or tuples, lists and dicts of them"
         )

@@ -93,4 +93,6 @@ def _describe(path: str | None, frames: list[tuple[str, str]]) -> str:
 
 
 def _summary(error: BaseException) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:400].rstrip('.')}"
+    first, *rest = str(error).strip().splitlines() or [""]
+    text = f"{first} {rest[0].strip()}" if first.endswith(":") and rest else first
+    return f"{type(error).__name__}: {text[:400].rstrip('.')}"

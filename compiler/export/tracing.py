@@ -34,7 +34,7 @@ def trace(
         {
             index: torch.export.Dim.AUTO
             for index, axis in enumerate(spec.shape)
-            if isinstance(axis, str) and example.sizes[axis] > 1
+            if isinstance(axis, str) and not limits.get(axis, Limits()).fixed
         }
         for spec in specs
     ]
@@ -58,30 +58,28 @@ def trace(
     if program is None or program.exported_program is None:
         raise RuntimeError("the exporter returned no program")
     model: ir.Model = program.model
-    symbols = _axis_symbols(model, specs, limits)
+    symbols = _axis_symbols(model, specs)
     ranges: dict[str, tuple[int, int | None]] = {}
     for symbol, span in program.exported_program.range_constraints.items():
         if axis := symbols.get(str(symbol)):
             ranges[axis] = int(max(span.lower, 0)), int(span.upper) if span.upper < 2**31 else None
+    for axis, size in example.sizes.items():
+        frozen = axis not in symbols.values() or ranges.get(axis) == (size, size)
+        if frozen and not limits.get(axis, Limits()).fixed:
+            raise ModelError(
+                f"the model freezes axis {axis!r} at {size}, the size that it was traced with, or ties it to "
+                "another axis. Look in forward() for len(), int() or a Python loop over that size, and use "
+                "x.shape instead; or give the inputs a fixed size there"
+            )
     tidy(model, caller.model, specs, list(example.outputs), symbols)
     return model, ranges
 
 
-def _axis_symbols(
-    model: ir.Model, specs: Sequence[TensorSpec], limits: Mapping[str, Limits]
-) -> dict[str, str]:
+def _axis_symbols(model: ir.Model, specs: Sequence[TensorSpec]) -> dict[str, str]:
     """The recipe's name for each of the exporter's symbols and expressions in the inputs' shapes."""
-    symbols: dict[str, str] = {}
-    for value, spec in zip(model.graph.inputs, specs, strict=True):
-        for size, axis in zip(value.shape or (), spec.shape, strict=True):
-            if not isinstance(axis, str):
-                continue
-            if not str(size).isdigit():
-                symbols.setdefault(str(size), axis)
-            elif not limits.get(axis, Limits()).fixed:
-                raise ModelError(
-                    f"the model freezes axis {axis!r} of input {spec.name!r} at {size}, the size that it was "
-                    "traced with. Look in forward() for len(), int() or a Python loop over that size, and use "
-                    "x.shape instead; or give the input a fixed size there"
-                )
-    return symbols
+    return {
+        str(size): axis
+        for value, spec in zip(model.graph.inputs, specs, strict=True)
+        for size, axis in zip(value.shape or (), spec.shape, strict=True)
+        if isinstance(axis, str) and not str(size).isdigit()
+    }

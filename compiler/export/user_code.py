@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import functools
 import importlib
+import inspect
 import os
 import sys
 import sysconfig
+import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from contextvars import ContextVar
@@ -160,6 +162,16 @@ def _is_local(module: object) -> bool:
     return isinstance(spec, ModuleSpec) and spec.origin is None and "__path__" in attributes
 
 
+def _asked_by_user() -> bool:
+    """False for a library's import and for a traceback's lines, which read their files once in a process."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if is_users(frame.f_code.co_filename):
+            return True
+        if frame.f_code.co_name == "<module>" or frame.f_globals.get("__name__") == "linecache":
+            return False
+    return False
+
+
 @functools.cache
 def _listen() -> None:
     """An audit hook cannot be removed, so there is one for the process, idle outside `recording`."""
@@ -167,7 +179,9 @@ def _listen() -> None:
     def hear(event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open" and (opened := _opened.get()) is not None:
             path, _, flags = arguments
-            if not isinstance(path, int) and not flags & (os.O_WRONLY | os.O_CREAT):
+            if isinstance(path, int) or flags & (os.O_WRONLY | os.O_CREAT):
+                return
+            if is_users(os.fsdecode(path)) and _asked_by_user():
                 opened.add(str(Path(os.fsdecode(path)).absolute()))
 
     sys.addaudithook(hear)

@@ -1,0 +1,110 @@
+"""Loads a Hugging Face encoder or vision model as the class for its task, with every weight accounted for."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import torch
+import transformers
+from transformers.models.auto import modeling_auto
+
+from tensorsmith.compiler.export.failures import blaming
+from tensorsmith.compiler.export.hf_files import ModelFiles
+from tensorsmith.compiler.export.weights import listing
+from tensorsmith.errors import ModelError
+
+UNUSED_HEADS = frozenset(
+    {
+        "pooler",
+        "cls",
+        "lm_head",
+        "vocab_transform",
+        "vocab_layer_norm",
+        "vocab_projector",
+        "discriminator_predictions",
+    }
+)
+"""Parts that pretraining leaves in a checkpoint, and that a model for another task does not have."""
+
+
+def load_config(files: ModelFiles) -> Any:
+    with blaming(f"reading {files.config}"):
+        written = json.loads(files.config.read_bytes())
+        needs_code = "auto_map" in written and written.get("model_type") not in transformers.CONFIG_MAPPING
+        config = (
+            None
+            if needs_code
+            else transformers.AutoConfig.from_pretrained(files.location, trust_remote_code=False)
+        )
+    if config is None:
+        raise ModelError(
+            f"{files.written} needs code from its own repository, which tensorsmith never runs. "
+            "Build it in a Python file of yours, and name that as `model.torch`"
+        )
+    if kind := _generative_kind(config):
+        raise ModelError(
+            f"{files.written} is {kind} ({config.model_type}), which is not supported in this version. "
+            "Encoders and vision models are"
+        )
+    if getattr(config, "quantization_config", None):
+        raise ModelError(
+            f"{files.written} is already quantized. Name the float model, and use `passes.quantize`"
+        )
+    return config
+
+
+def load_model(files: ModelFiles, config: Any) -> tuple[Any, list[str]]:
+    """The model in float32, and notes on how it was read."""
+    notes = []
+    if (stored := str(config.dtype or "float32").removeprefix("torch.")) != "float32":
+        notes.append(f"The model's {stored} weights are computed in float32.")
+    named = (config.architectures or [None])[0]
+    with blaming(f"loading {files.written}"):
+        kind = getattr(transformers, named, None) if named else transformers.AutoModel
+        if kind is None:
+            kind = transformers.AutoModel
+            notes.append(f"transformers has no class {named}, so the base model is compiled.")
+        model, report = kind.from_pretrained(
+            files.location,
+            config=config,
+            dtype=torch.float32,
+            trust_remote_code=False,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+        )
+    unused = {key for key in report["unexpected_keys"] if UNUSED_HEADS & set(key.split(".")[:2])}
+    faults = {
+        "missing from the checkpoint, which would be random": report["missing_keys"],
+        "of the wrong shape": [name for name, *_ in report["mismatched_keys"]],
+        "not in the model": set(report["unexpected_keys"]) - unused,
+    }
+    if any(faults.values()):
+        found = "; ".join(f"{fault}: {listing(names)}" for fault, names in faults.items() if names)
+        raise ModelError(
+            f"the checkpoint of {files.written} does not fit {type(model).__name__}. Weights {found}. "
+            "Check `architectures` and the sizes in config.json"
+        )
+    if unused:
+        notes.append(
+            f"{type(model).__name__} does not use these weights of the checkpoint: {listing(unused)}."
+        )
+    # A config may ask for tuples, whose outputs would have no names.
+    model.config.return_dict = True
+    return model, notes
+
+
+def _generative_kind(config: Any) -> str | None:
+    if getattr(config, "is_encoder_decoder", False):
+        return "an encoder-decoder"
+    causal = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    # Encoders that can be turned into decoders are in both lists.
+    only_causal = (
+        config.model_type in causal
+        and config.model_type not in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    )
+    generates = any(
+        name in causal.values() or name.endswith("ForConditionalGeneration")
+        for name in config.architectures or ()
+    )
+    return "a decoder" if only_causal or generates or getattr(config, "is_decoder", False) else None
