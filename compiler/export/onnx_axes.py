@@ -24,6 +24,8 @@ Shapes = dict[str, tuple[int, ...]]
 
 PLACEHOLDER = re.compile(r"\W*|-?\d+|none|null|unk(nown)?(_*\d+)?|.*_dynamic_axes_\d+", re.IGNORECASE)
 """What tools write where nobody named the axis."""
+TRACED = re.compile(r"s\d+")
+"""What `torch.export` calls an axis that nobody named."""
 TRIAL_SIZES = ((4, 4), (2, 32), (2, 224))
 """For first axes and for the others. A convolutional model may need a large picture."""
 MOST_ELEMENTS = 1 << 24
@@ -60,6 +62,7 @@ class Axes:
                         f"Axis {group[0][1]} of input {group[0][0].name!r} is called {name!r}, since it "
                         f"need not equal the other axes that the file calls {declared!r}."
                     )
+        notes += self._join_traced()
         names = {place: name for name, group in self._groups.items() for place in group}
         for value in self._graph.inputs:
             value.shape = ir.Shape(
@@ -118,10 +121,12 @@ class Axes:
 
     def _partition(self, places: list[Place]) -> list[list[Place]]:
         """`places` in groups whose sizes are free of each other."""
-        if len(places) == 1:
+        name = self._declared[places[0]]
+        # A traced graph reads a size from any input with that axis, and may run, wrongly, when they differ.
+        if len(places) == 1 or TRACED.fullmatch(name) or (name and self._graph.meta.get("traced")):
             return [places]
         if self._base is None:
-            if self._declared[places[0]]:
+            if name:
                 return [places]
             firsts = [place for place in places if place[1] == 0]
             return [group for group in (firsts, *([place] for place in places if place[1])) if group]
@@ -131,6 +136,26 @@ class Axes:
                 groups.append(group)
                 rest[:] = [place for place in rest if place not in group]
         return sorted([*groups, rest], key=lambda group: places.index(group[0]))
+
+    def _join_traced(self) -> list[str]:
+        """`torch.export` numbers each input's axes apart, even some that the model needs equal."""
+        notes, groups = [], self._groups
+        bound = [
+            name for name, group in groups.items() if TRACED.fullmatch(name) and not self._is_free(group)
+        ]
+        for position in sorted({groups[name][0][1] for name in bound}):
+            alike = [name for name in bound if name in groups and groups[name][0][1] == position]
+            for pair in (*itertools.islice(itertools.combinations(alike, 2), MOST_TRIALS), alike):
+                left = [name for name in pair if name in alike]
+                if len(left) > 1 and self._is_free(
+                    union := [place for name in left for place in groups[name]]
+                ):
+                    groups[left[0]] = union
+                    for name in left[1:]:
+                        del groups[name]
+                        notes.append(f"Axis {name!r} is called {left[0]!r}, since the two must be equal.")
+                    alike = [name for name in alike if name not in left]
+        return notes
 
     def _is_free(self, group: list[Place]) -> bool:
         """Both ways are tried, since a model may take weights that are longer than their ids, but not shorter."""

@@ -21,7 +21,10 @@ TORCH_SCOPES = "pkg.torch.onnx.name_scopes"
 
 
 def open_model(path: Path) -> ir.Model:
-    """The file's operators as they are. Only the inputs keep their declared shapes."""
+    """The file's operators as they are. Only the inputs keep their declared shapes.
+
+    Each other value's is in its `meta["declared"]`. The graph's `meta["traced"]` says that `torch.export` made it.
+    """
     model = files.load(path)
     model.ir_version = min(max(model.ir_version, IR_VERSIONS[0]), IR_VERSIONS[-1])
     if "ai.onnx" in model.opset_imports:
@@ -46,6 +49,7 @@ def open_model(path: Path) -> ir.Model:
         raise ModelError(
             f"{path} is already compiled. Name its source model, or an artifact's onnx/model.onnx"
         )
+    model.graph.meta["traced"] = any(TORCH_SCOPES in node.metadata_props for node in model.graph)
     _strip_descriptions(model)
     _forget_shapes(model)
     return model

@@ -93,6 +93,9 @@ def _raise(node: ir.Node, old: int) -> None:
             for index in (1, 2):
                 each = build.Expand(build.Unsqueeze(node.inputs[index], build.ints(1)), repeats)
                 node.replace_input_with(index, build.Reshape(each, build.ints(-1)))
+        case "MeanVarianceNormalization" if "axes" not in attributes:
+            # ONNX's shape inference fails on the default.
+            attributes.add(ir.AttrInt64s("axes", [0, 2, 3]))
         case "SimplifiedLayerNormalization" if len(node.outputs) == 1:
             # ONNX Runtime's name for it, which its optimizer writes into the standard domain.
             node.op_type = "RMSNormalization"

@@ -21,7 +21,8 @@ from tensorsmith.signature import Batch
 PROVIDERS = ["CPUExecutionProvider"]
 
 HUGE_BYTES = 1 << 30
-"""Above this, ONNX Runtime is kept from making rearranged copies of the weights."""
+HUGE_MATRIX_BYTES = 1 << 27
+"""Above these, for all weights and for one product's, ONNX Runtime is kept from making rearranged copies."""
 
 EXACT = {
     "session.disable_quant_qdq": "1",
@@ -40,7 +41,7 @@ class Reference:
         options.intra_op_num_threads = usable_cpus()
         # Idle threads that spin would take the CPU from the engine that is measured beside this one.
         settings = EXACT | {"session.force_spinning_stop": "1"}
-        if weight_bytes(model) > HUGE_BYTES:
+        if _is_huge(model):
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
             settings["session.disable_prepacking"] = "1"
         if folder := _leave_weights_on_disk(model):
@@ -99,6 +100,15 @@ def check_kernels(model: ir.Model) -> None:
                 f"{onnxruntime.__version__} lacks an operator: {_reason(error)}. "
                 "Move that step out of the model, or write it with other operators"
             ) from None
+
+
+def _is_huge(model: ir.Model) -> bool:
+    return weight_bytes(model) > HUGE_BYTES or any(
+        value.const_value is not None
+        and value.const_value.nbytes > HUGE_MATRIX_BYTES
+        and any(reader.op_type in ("MatMul", "Gemm", "Transpose") for reader in value.consumers())
+        for value in model.graph.initializers.values()
+    )
 
 
 def _leave_weights_on_disk(model: ir.Model) -> str | None:

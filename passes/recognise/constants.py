@@ -38,19 +38,35 @@ def constant(value: ir.Value | None, depth: int = 16) -> Array | None:
     if (tensor := ir.convenience.get_const_tensor(value)) is not None:
         return tensor.numpy() if tensor.size <= LARGEST else None
     if node := producer(value, "Shape"):
-        sizes = measured(node)
-        fixed = sizes is not None and all(isinstance(size, int) for size in sizes)
-        return np.array(sizes, np.int64) if fixed else None
+        return _if_fixed(_sizes(node))
     if not (node := producer(value, *ARITHMETIC)):
         return None
+    # Some sizes of a shape may be fixed where others are not.
+    shape = producer(node.inputs[0], "Shape") if node.op_type in ("Gather", "Slice") else None
     feeds = {}
     for each in filter(None, node.inputs):
-        if (array := constant(each, depth - 1)) is None:
+        array = _sizes(shape) if shape and each is node.inputs[0] else constant(each, depth - 1)
+        if array is None:
             return None
-        feeds[each.name] = array
+        feeds[str(each.name)] = array
     from onnx.reference import ReferenceEvaluator  # Slow to import, and few graphs get this far.
 
-    return np.asarray(ReferenceEvaluator(ir.serde.serialize_node(node)).run(None, feeds)[0])  # type: ignore
+    [result] = ReferenceEvaluator(ir.serde.serialize_node(node)).run(None, feeds)
+    return _if_fixed(np.asarray(result)) if shape else np.asarray(result)
+
+
+def _sizes(shape_node: ir.Node) -> Array | None:
+    """With -1 for each size that is not fixed."""
+    sizes = measured(shape_node)
+    return (
+        None
+        if sizes is None
+        else np.array([size if isinstance(size, int) else -1 for size in sizes], np.int64)
+    )
+
+
+def _if_fixed(sizes: Array | None) -> Array | None:
+    return sizes if sizes is not None and (sizes >= 0).all() else None
 
 
 def measured(shape_node: ir.Node) -> tuple[int | ir.SymbolicDim, ...] | None:

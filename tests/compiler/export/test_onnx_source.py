@@ -68,6 +68,7 @@ OLD_FORMS = [
         for kind in ("Mean", "Max", "L2", "LogSum", "Prod")
     ),
     (17, "y = ReduceMean(x)"),
+    (15, "y = MeanVarianceNormalization(x)"),
     (17, "m = ReduceMax <axes = [3]> (x) y = DFT(m)"),
     (19, "m = ReduceMax(x, last) y = DFT <axis = 2> (m)"),
     (18, floats("s", 2, 3) + floats("b", -1, 4) + " y = GroupNormalization <num_groups = 2> (x, s, b)"),
@@ -154,6 +155,13 @@ def test_a_name_used_loosely_stays_with_the_rows(tmp_path):
     source = open_proto(parse(text), tmp_path)
     assert shapes(source.export().graph.inputs) == {"bag": ["bag_0"], "x": ["N", "x_1"]}
     assert len(source.notes) == 2
+
+
+def test_traced_axes_are_joined_where_they_must_be_equal_and_never_parted(tmp_path):
+    text = """g (float[s1, s2] a, float[s3, s4] b, float[s1] c) => (y) {
+        t = ReduceSum(c) both = Concat <axis = 1> (a, b) y = Add(both, t) }"""
+    model = open_proto(parse(text), tmp_path).export()
+    assert shapes(model.graph.inputs) == {"a": ["s1", "s2"], "b": ["s1", "s4"], "c": ["s1"]}
 
 
 def test_a_size_that_depends_on_values_is_not_the_batch(tmp_path):

@@ -68,6 +68,14 @@ def test_slices_of_a_packed_projection_get_stable_names():
     assert [layer.name for layer in layers(model)] == ["attn.in_proj_weight.8:11", "attn.in_proj_weight.4:10"]
 
 
+def test_bounds_that_come_from_a_fixed_size_of_a_dynamic_input():
+    g = Sketch()
+    x = g.input("x", ["n", 4])
+    part = g.Slice(g.named("w", normal(12, 4)), g.ints(0), g.Gather(g.Shape(x), g.ints(-1)))
+    model, _ = recognised(g.finish(y=g.Gemm(x, part, transB=1)), {"x": normal(3, 4)})
+    assert op_types(model) == ["Linear"]
+
+
 def test_columns_of_a_weight():
     g = Sketch()
     halves = g.node("Split", [g.named("w", normal(4, 9)), g.ints(2, 7)], {"axis": 1}, outputs=2).outputs
