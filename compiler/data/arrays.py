@@ -66,8 +66,8 @@ def _open(path: Path) -> Iterator[zipfile.ZipFile]:
         with path.open("rb") as file:
             start = file.read(6)
             if not start.startswith(b"PK"):
-                found = {b"": "is empty", b"\x93NUMPY": "is a single unnamed array (.npy), not an .npz"}
-                raise DataError(f"{path} {found.get(start, 'is not an .npz (zip) file')}. {_SAVE}")
+                known = {b"": "is empty", b"\x93NUMPY": "is a single unnamed array (.npy), not an .npz"}
+                raise DataError(f"{path} {known.get(start, 'is not an .npz (zip) file')}. {_SAVE}")
             with zipfile.ZipFile(file) as archive:
                 yield archive
     except (*_DAMAGE, NotImplementedError, OverflowError, RecursionError) as error:

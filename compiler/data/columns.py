@@ -100,7 +100,7 @@ def _by_content(path: Path, rows: list[Row], classes: Classes) -> Layout:
     label = valued[0] if valued else None
     start = 0
     # A title is a lone cell. Only empty rows tell it from a text whose label was forgotten.
-    while label is not None and start < MAX_TITLE_ROWS and rows[start].filled == 1:
+    while label is not None and start < min(MAX_TITLE_ROWS, len(rows) - 1) and rows[start].filled == 1:
         start += 1
     header = rows[start] if _names_columns(rows[start], wordy[0], label, classes) else None
     if header is None and start and rows[start].line == rows[start - 1].line + 1:
@@ -110,7 +110,7 @@ def _by_content(path: Path, rows: list[Row], classes: Classes) -> Layout:
 
 def _names_columns(row: Row, text: int, label: int | None, classes: Classes) -> bool:
     """Whether a first row is a header with names of its own, rather than data with a misspelt label."""
-    if row.filled < 2 and label is not None:
+    if row.filled < 2:
         return False
     if any(_is_value(cell, classes) or len(cell.split()) > 3 for cell in row.cells):
         return False

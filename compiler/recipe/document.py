@@ -63,7 +63,7 @@ class _Loader(yaml.SafeLoader):
     depth = 0
     entries = 0
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
         self.depth += 1
         self.entries += 1
         # A key and its value are two nodes.
@@ -74,7 +74,7 @@ class _Loader(yaml.SafeLoader):
 
     def fetch_flow_collection_start(self, token_class: type[yaml.Token]) -> None:
         _check_limits(self.flow_level, 0, self.line + 1)
-        super().fetch_flow_collection_start(token_class)  # type: ignore[no-untyped-call]
+        super().fetch_flow_collection_start(token_class)
 
 
 class _Builder:

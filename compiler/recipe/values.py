@@ -40,9 +40,11 @@ def suggest(written: str, valid: Iterable[str]) -> str:
 def show(value: object) -> str:
     if value is None or value == "":
         return "empty"
+    if isinstance(value, dict | list):
+        return "a mapping" if isinstance(value, dict) else "a list"
     brief = reprlib.Repr()
     brief.maxstring = 80
-    return {dict: "a mapping", list: "a list"}.get(type(value)) or brief.repr(value)
+    return brief.repr(value)
 
 
 def as_switch(value: object) -> bool | None:

@@ -1,3 +1,5 @@
+import random
+
 import numpy as np
 import pytest
 
@@ -67,6 +69,7 @@ def test_every_way_of_saving_gives_the_same_rows(read, name, content):
         ("a.csv", 'text\none, two\n"three\nfour"\n', ["one, two", "three\nfour"]),
         ("a.tsv", '"one\t1\ntwo"\t0\n', ['"one', 'two"']),
         ("a.tsv", '"one" more\t1\ntwo\t0\n', ['"one" more', "two"]),
+        ("a.csv", "good,\nbad,\n", ["good", "bad"]),
         ("a.csv", "review,1\ntext,0\n", ["review", "text"]),
         ("a.jsonl", '"one\u2028two"\n', ["one\u2028two"]),
     ],
@@ -114,3 +117,16 @@ def test_label_names_that_are_numbers(read):
 def test_errors_name_the_line(read, name, content, message):
     with pytest.raises(DataError, match=message):
         read(name, content)
+
+
+def test_any_jumble_gives_rows_or_a_data_error(read):
+    pieces = ["text", "label", "a b", "0", "1", "7", "positive", '"', *",,;\t\n\n\n {}:[]"]
+    chance = random.Random(0)
+    for _ in range(1500):
+        name = "a" + chance.choice([".csv", ".tsv", ".txt", ".jsonl"])
+        try:
+            texts, labels, _ = read(name, "".join(chance.choices(pieces, k=chance.randrange(16))))
+        except DataError as error:
+            assert name in str(error)
+        else:
+            assert all(texts) and (labels is None or len(labels) == len(texts))

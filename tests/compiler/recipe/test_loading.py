@@ -1,5 +1,6 @@
 import json
-import os
+import random
+import re
 import unicodedata
 from importlib import resources
 
@@ -207,7 +208,7 @@ def test_a_folder_or_missing_path_is_no_recipe(tmp_path):
     with pytest.raises(RecipeError, match="is a folder"):
         load_recipe(tmp_path)
     with pytest.raises(RecipeError, match="does not exist"):
-        load_recipe(os.fspath(tmp_path / "absent.yaml"))
+        load_recipe(str(tmp_path / "absent.yaml"))
 
 
 def test_the_shipped_schema_is_current():
@@ -228,3 +229,32 @@ def test_the_schema_tells_good_recipes_from_bad():
     )
     for bad in (TORCH, "model: {}", "model: {hf: a, onnx: b}", *(ONNX + fault for fault in faults)):
         assert not validator.is_valid(yaml.safe_load(bad)), bad
+
+
+def test_any_damage_gives_a_recipe_or_an_error_with_a_line(load):
+    pieces = [
+        "",
+        "[]",
+        "{}",
+        "[[a]]",
+        "[~]",
+        "{a: ~}",
+        "~",
+        "*",
+        "&a",
+        "!",
+        "-1",
+        "1e999",
+        "<<",
+        "?",
+        "=",
+        "\n- ",
+    ]
+    chance = random.Random(0)
+    for _ in range(600):
+        parts = re.split(r"(\[.*?\]|\{.*\}|[\w.]+|(?<=:)(?:\n  .*)+)", FULL)
+        parts[chance.randrange(1, len(parts), 2)] = " " * chance.randrange(2) + chance.choice(pieces)
+        try:
+            assert load("".join(parts)).recipe.targets
+        except RecipeError as error:
+            assert re.search(r"recipe.yaml:\d+: ", str(error))
