@@ -1,0 +1,57 @@
+"""All lookups that do not depend on each other become one `EmbeddingBag`, which shares its threads out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from tensorsmith.dialect import embedding_bag
+from tensorsmith.graph.builder import Builder
+from tensorsmith.passes.fuse.editor import Editor, is_read
+
+NAME = "lookups merged"
+
+
+def merge(editor: Editor) -> None:
+    groups = [
+        group for group in _match(editor.graph) if len(group) > 1 or not all(map(is_read, group[0].outputs))
+    ]
+    for group in groups:
+        _rewrite(editor, group)
+        editor.log.applied[NAME] += len(group)
+    if groups:
+        # One lookup's ids may be computed after another's rows are first read.
+        editor.graph.sort()
+
+
+def _match(graph: ir.Graph) -> list[list[ir.Node]]:
+    """Groups by the most lookups on any path to a node: those with the same count cannot feed each other."""
+    depth: dict[ir.Node | None, int] = {}
+    groups: dict[int, list[ir.Node]] = {}
+    for node in graph:
+        depth[node] = max((depth.get(value.producer(), 0) for value in _reads(node)), default=0)
+        if embedding_bag.matches(node):
+            depth[node] += 1
+            groups.setdefault(depth[node], []).append(node)
+    return list(groups.values())
+
+
+def _reads(node: ir.Node) -> Iterator[ir.Value]:
+    yield from filter(None, node.inputs)
+    for attribute in node.attributes.values():
+        if attribute.type == ir.AttributeType.GRAPH:
+            for inner in attribute.as_graph().all_nodes():
+                yield from filter(None, inner.inputs)
+
+
+def _rewrite(editor: Editor, group: list[ir.Node]) -> None:
+    wanted = [
+        (value, lookup)
+        for node in group
+        for value, lookup in zip(node.outputs, embedding_bag.read(node), strict=True)
+        if is_read(value)
+    ]
+    outputs = embedding_bag.write(Builder.before(group[0]), [lookup for _, lookup in wanted])
+    for (old, _), new in zip(wanted, outputs, strict=True):
+        editor.replace(old, new)
