@@ -8,6 +8,10 @@ from contextlib import redirect_stderr, redirect_stdout
 
 import onnx_ir as ir
 import torch
+from torch.export._patches import (
+    register_gru_while_loop_decomposition,
+    register_lstm_while_loop_decomposition,
+)
 
 from tensorsmith.compiler.export.attention import translate_attention
 from tensorsmith.compiler.export.calling import Caller
@@ -40,7 +44,14 @@ def trace(
     ]
     try:
         # On a failure the tracer prints the graph so far.
-        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()), torch.no_grad():
+        with (
+            redirect_stdout(io.StringIO()),
+            redirect_stderr(io.StringIO()),
+            torch.no_grad(),
+            # The exporter uses these for its first trace only, and its second gives outputs the example's length.
+            register_lstm_while_loop_decomposition(),
+            register_gru_while_loop_decomposition(),
+        ):
             program = torch.onnx.export(
                 _MarkingCaller(caller.model, caller.names, widen=caller.widen),
                 ([each.clone() for each in example.inputs],),

@@ -22,7 +22,8 @@ def fill(folder):
 
 def elsewhere(keys, then="None"):
     make = f"lambda folder: ((folder / 'data').write_bytes(bytes(1000)), {then})"
-    code = f"import os\nfrom tensorsmith.compiler.cache import cached\nfor key in {keys!r}: cached('stage', key, {make})"
+    code = "import os\nfrom tensorsmith.compiler.cache import cached\n"
+    code += f"for key in {keys!r}: cached('stage', key, {make})"
     return subprocess.run([sys.executable, "-c", code], check=False).returncode
 
 

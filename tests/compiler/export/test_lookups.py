@@ -49,7 +49,7 @@ def test_every_kind_of_bag_equals_pytorch(tmp_path, dtype):
         }
 
     source = open_folder(write_model(tmp_path, inputs, init, forward))
-    model = assert_same(source, batch([0, 0, 3, 3, 4, 19, 19]), batch([0, 1]), batch([0, 0, 0]))
+    model = assert_same(source, batch([0, 0, 3, 3, 4, 19, 19]), batch([0, 1]), batch([0, 0, 0]), batch([0]))
     found = lookups(model)
     assert {each.name for each in found} == {"bags.sum", "bags.mean", "bags.max", "last", "plain", "raw"}
     assert {each.ids.name for each in found if each.offsets is None} == {"grid"}

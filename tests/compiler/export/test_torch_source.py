@@ -183,3 +183,12 @@ def test_two_open_models_keep_their_own_modules(tmp_path):
     (layered_model(tmp_path / "b") / "sibling.py").write_text("TOP = -99")
     two = open_folder(tmp_path / "b")
     assert [source.run({"x": floats(2, 3)})["output"].max() == -99 for source in (one, two)] == [False, True]
+
+
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+def test_a_recurrent_layers_output_keeps_its_dynamic_length(tmp_path, kind):
+    inputs = {"x": ("float32", "batch", "steps", 3)}
+    init = f"self.rnn = nn.{kind}(3, 4, batch_first=True); self.fc = nn.Linear(4, 2)"
+    forward = "y = self.fc(self.rnn(x)[0])\nreturn y, y.flatten(1), y[:, -1]"
+    model = assert_same(open_folder(write_model(tmp_path, inputs, init, forward)), {"x": floats(2, 11, 3)})
+    assert model.graph.outputs[0].shape.dims == ("batch", "steps", 2)
