@@ -6,8 +6,8 @@ import abc
 import copy
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Self
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Self
 
 import onnx_ir as ir
 
@@ -44,6 +44,9 @@ class PassLog:
     declined: list[Declined] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     stored: list[Stored] = field(default_factory=list)
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(replace(self, applied=Counter())) | {"applied": dict(self.applied)}
 
     def decline(self, action: str, where: str, reason: str) -> None:
         if (entry := Declined(action, where, reason)) not in self.declined:

@@ -50,6 +50,10 @@ class Executor:
         except Exception as error:
             raise _explain(str(error), batch) from error
 
+    def close(self) -> None:
+        """Frees the weights now, for an owner that knows that no call is in flight."""
+        del self._session
+
 
 def _explain(message: str, batch: Batch) -> Exception:
     if BAD_INPUT in message:

@@ -32,7 +32,9 @@ def _control_groups(root: Path) -> Iterator[Path]:
 
 def _quota_of(group: Path) -> float:
     version_2 = _read(group / "cpu.max")
-    fields = (version_2 or f"{_read(group / 'cpu.cfs_quota_us')} {_read(group / 'cpu.cfs_period_us')}").split()
+    fields = (
+        version_2 or f"{_read(group / 'cpu.cfs_quota_us')} {_read(group / 'cpu.cfs_period_us')}"
+    ).split()
     limited = len(fields) == 2 and all(field.isdigit() for field in fields)
     return int(fields[0]) / int(fields[1]) if limited else math.inf
 

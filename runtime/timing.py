@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import itertools
+import re
+import resource
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -61,3 +64,12 @@ def measure(
     return Latency(
         len(times), rows, p50, p95, p99, (float(low), float(high)), 1000 * rows / float(times.mean())
     )
+
+
+def peak_memory() -> int:
+    """The most that this process has held resident, in bytes."""
+    status = Path("/proc/self/status")
+    # On Linux, getrusage also counts what the parent held when it forked.
+    if status.exists() and (found := re.search(r"VmHWM:\s*(\d+) kB", status.read_text())):
+        return int(found[1]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -9,8 +9,13 @@ import numpy as np
 from tensorsmith.signature import Array, Batch, Signature, TensorSpec
 
 
-def synthetic_batch(signature: Signature, sizes: Mapping[str, int] | None = None, seed: int = 0) -> Batch:
-    """A batch with each axis at its `opt` size, or at the one in `sizes`."""
+def synthetic_batch(
+    signature: Signature, sizes: Mapping[str, int] | None = None, seed: int = 0, *, positive: bool = False
+) -> Batch:
+    """A batch with each axis at its `opt` size, or at the one in `sizes`.
+
+    `positive` is for models that take a logarithm or divide by a count: no float or count is then zero or less.
+    """
     rng = np.random.default_rng(seed)
     lengths = {name: axis.opt for name, axis in signature.axes.items()} | dict(sizes or {})
     cuts = {spec.offsets: spec for spec in signature.inputs if spec.offsets is not None}
@@ -27,22 +32,22 @@ def synthetic_batch(signature: Signature, sizes: Mapping[str, int] | None = None
         spec.name: np.asarray(
             _offsets(rng, spec, shape(spec)[0], shape(cuts[spec.name])[0])
             if spec.name in cuts
-            else _values(rng, spec, shape(spec)),
+            else _values(rng, spec, shape(spec), positive),
             spec.dtype,
         )
         for spec in signature.inputs
     }
 
 
-def _values(rng: np.random.Generator, spec: TensorSpec, shape: tuple[int, ...]) -> Array:
+def _values(rng: np.random.Generator, spec: TensorSpec, shape: tuple[int, ...], positive: bool) -> Array:
     if spec.smallest_table is not None:
         return rng.integers(0, min(spec.smallest_table, np.iinfo(spec.dtype).max), shape)
     if "mask" in spec.name.lower() and len(shape) >= 2:
         return _padding_mask(rng, shape)
     if np.dtype(spec.dtype).kind == "f":
-        return rng.standard_normal(shape, np.float32)
+        return rng.uniform(0.05, 0.95, shape) if positive else rng.standard_normal(shape, np.float32)
     # Nothing is known of what other integers mean. As indices or flags, 0 and 1 are nearly always valid.
-    return rng.integers(0, 2, shape)
+    return rng.integers(int(positive), 2, shape)
 
 
 def _padding_mask(rng: np.random.Generator, shape: tuple[int, ...]) -> Array:

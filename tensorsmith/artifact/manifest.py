@@ -45,11 +45,12 @@ class Manifest:
     """The steps from the artifact to its recipe, for validating against the source on new data."""
     sources: dict[str, str]
     source: dict[str, Any]
-    """The source's `framework`, `key`, `weight_bytes` and `notes`."""
+    """The source's `framework`, its `weight_bytes`, and the `hashes` of its own files among `sources`."""
     versions: dict[str, str]
     signature: Signature
     passes: list[dict[str, Any]]
     lossy: bool
+    notes: list[str]
     targets: dict[str, TargetRecord]
     files: dict[str, FileRecord] = field(default_factory=dict)
     incoming: dict[str, FileRecord] = field(default_factory=dict)

@@ -1,0 +1,176 @@
+"""Works out a model's signature: axes from the recipe, id ranges from the graph, rows from the source's answers."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from tensorsmith.compiler.export.source import Source
+from tensorsmith.compiler.recipe import AxisSection
+from tensorsmith.dialect import embedding_bag
+from tensorsmith.errors import ModelError, RecipeError
+from tensorsmith.passes.recognise.ids import origins
+from tensorsmith.signature import Array, Axis, Signature, TensorSpec
+from tensorsmith.synthetic import synthetic_batch
+
+DEFAULT_BATCH = Axis(1, 16, 256)
+DEFAULT_AXIS = Axis(1, 32, 128)
+KEEPS_EVERY_ELEMENT = (
+    "Identity",
+    "Cast",
+    "Reshape",
+    "Flatten",
+    "Squeeze",
+    "Unsqueeze",
+    "Transpose",
+    "Expand",
+)
+TRIAL_ROWS = 7
+TRIAL_PARTS = ([4], [6, 0, 3], [5, 1, 2, 2, 5])
+
+
+def describe(model: ir.Model, source: Source, limits: Mapping[str, AxisSection]) -> Signature:
+    inputs = _mark_lookups(model, {str(value.name): _spec(value) for value in model.graph.inputs})
+    batch = _batch_name(inputs)
+    offsets = {spec.offsets for spec in inputs}
+    inputs = tuple(
+        replace(spec, batch_axis=0 if spec.name in offsets else _position(batch, spec)) for spec in inputs
+    )
+    axes = _axes(inputs, batch, limits, source.default_axes)
+    outputs = tuple(_spec(value, known_axes=axes) for value in model.graph.outputs)
+    outputs = tuple(replace(spec, batch_axis=_position(batch, spec)) for spec in outputs)
+    return _try_rows(Signature(inputs, outputs, axes), source)
+
+
+def _spec(value: ir.Value, known_axes: Mapping[str, Axis] | None = None) -> TensorSpec:
+    if value.dtype is None or value.shape is None:
+        raise ModelError(f"the type or rank of {value.name!r} is unknown. Declare it in the model")
+    shape: list[int | str] = []
+    for index, size in enumerate(value.shape):
+        named = not isinstance(size, int) and size.value and (known_axes is None or size.value in known_axes)
+        shape.append(size if isinstance(size, int) else str(size) if named else f"{value.name}_{index}")
+    return TensorSpec(str(value.name), value.dtype.numpy().name, tuple(shape))
+
+
+def _mark_lookups(model: ir.Model, specs: dict[str, TensorSpec]) -> tuple[TensorSpec, ...]:
+    def integers(value: ir.Value) -> bool:
+        return value.is_graph_input() and value.dtype is not None and value.dtype.is_integer()
+
+    for node in filter(embedding_bag.matches, model.graph):
+        for lookup in embedding_bag.read(node):
+            for value in filter(lambda value: value.is_graph_input(), origins(lookup.ids)):
+                spec = specs[str(value.name)]
+                specs[spec.name] = replace(
+                    spec, smallest_table=min(lookup.rows, spec.smallest_table or lookup.rows)
+                )
+            if integers(ids := _whole_origin(lookup.ids)):
+                spec = specs[str(ids.name)]
+                highest = min(lookup.rows - 1, spec.id_range[1] if spec.id_range else lookup.rows)
+                specs[spec.name] = replace(spec, id_range=(0, highest))
+            if lookup.offsets is None or not integers(offsets := _whole_origin(lookup.offsets)):
+                continue
+            cut = [lookup.ids] if lookup.weights is None else [lookup.ids, lookup.weights]
+            for value in (origin for each in cut for origin in _inputs_of_length(each)):
+                if len(specs[str(value.name)].shape) == len(specs[str(offsets.name)].shape) == 1:
+                    specs[str(value.name)] = replace(specs[str(value.name)], offsets=offsets.name)
+                    specs[str(offsets.name)] = replace(
+                        specs[str(offsets.name)], last_offset=lookup.last_offset
+                    )
+    return tuple(specs.values())
+
+
+def _whole_origin(value: ir.Value) -> ir.Value:
+    while (node := value.producer()) and node.op_type in KEEPS_EVERY_ELEMENT and node.inputs[0] is not None:
+        value = node.inputs[0]
+    return value
+
+
+def _inputs_of_length(flat: ir.Value) -> list[ir.Value]:
+    """The input that `flat` is or, where it is computed (hashed ids, say), those along the same named axis."""
+    if (origin := _whole_origin(flat)).is_graph_input():
+        return [origin]
+    if flat.graph is None or flat.shape is None or flat.shape.is_static() or flat.shape.has_unknown_dim():
+        return []
+    return [value for value in flat.graph.inputs if value.shape == flat.shape]
+
+
+def _batch_name(inputs: tuple[TensorSpec, ...]) -> str | None:
+    """`batch` if there is such an axis, and otherwise the first input's first."""
+    offsets = {spec.offsets for spec in inputs}
+    shapes = [spec.shape for spec in sorted(inputs, key=lambda s: s.name in offsets) if spec.offsets is None]
+    named = [axis for shape in shapes for axis in shape if str(axis).lower() in ("batch", "batch_size")]
+    leading = [shape[0] for shape in shapes if shape]
+    return next((axis for axis in named + leading[:1] if isinstance(axis, str)), None)
+
+
+def _position(batch: str | None, spec: TensorSpec) -> int | None:
+    return spec.shape.index(batch) if batch in spec.shape and spec.offsets is None else None
+
+
+def _axes(
+    inputs: tuple[TensorSpec, ...],
+    batch: str | None,
+    limits: Mapping[str, AxisSection],
+    defaults: Mapping[str, Axis],
+) -> dict[str, Axis]:
+    names = list(dict.fromkeys(axis for spec in inputs for axis in spec.shape if isinstance(axis, str)))
+    for name in limits.keys() - names:
+        nearest = difflib.get_close_matches(name, names, 1, cutoff=0)
+        fix = (
+            f"Did you mean {nearest[0]!r}? Its axes are {', '.join(names)}"
+            if names
+            else "All its sizes are fixed"
+        )
+        raise RecipeError(f"the model has no dynamic axis {name!r}. {fix}", key=("axes", name))
+    return {
+        name: _fill(
+            limits.get(name, AxisSection()),
+            defaults.get(name, DEFAULT_BATCH if name == batch else DEFAULT_AXIS),
+        )
+        for name in names
+    }
+
+
+def _fill(given: AxisSection, default: Axis) -> Axis:
+    opt = given.opt or min(max(default.opt, given.min or 0), given.max or max(default.opt, given.min or 0))
+    return Axis(
+        min(default.min, opt) if given.min is None else given.min, opt, given.max or max(default.max, opt)
+    )
+
+
+def _try_rows(signature: Signature, source: Source) -> Signature:
+    """Runs the source on a batch and on parts of it. Rows are independent if every part gets the same answers."""
+    name = signature.batch_name()
+    if name is None:
+        return signature
+    extra = any(spec.last_offset and spec.shape == (name,) for spec in signature.inputs)
+    batch = synthetic_batch(signature, {name: TRIAL_ROWS + extra})
+    try:
+        whole = source.run(batch)
+        parts = [source.run(signature.take_rows(batch, rows)) for rows in TRIAL_PARTS]
+    except ModelError:
+        return signature
+    outputs, independent = [], True
+    for spec in signature.outputs:
+        answers = [whole[spec.name], *(part[spec.name] for part in parts)]
+        counts = [TRIAL_ROWS, *map(len, TRIAL_PARTS)]
+        rank = min(answer.ndim for answer in answers)
+        axis = next((i for i in range(rank) if [answer.shape[i] for answer in answers] == counts), None)
+        if axis is not None and axis < len(spec.shape) and not extra:
+            spec = replace(spec, shape=(*spec.shape[:axis], name, *spec.shape[axis + 1 :]))
+        outputs.append(replace(spec, batch_axis=axis))
+        independent &= axis is not None and all(
+            _same(np.take(answers[0], rows, axis), answer)
+            for rows, answer in zip(TRIAL_PARTS, answers[1:], strict=True)
+        )
+    return replace(signature, outputs=tuple(outputs), independent_rows=independent)
+
+
+def _same(first: Array, second: Array) -> bool:
+    first, second = first.astype(np.float64), second.astype(np.float64)
+    tolerance = 1e-4 * np.abs(first[np.isfinite(first)]).max(initial=0)
+    return first.shape == second.shape and np.allclose(first, second, rtol=0, atol=tolerance, equal_nan=True)

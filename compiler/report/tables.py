@@ -1,0 +1,157 @@
+"""An artifact's records as tables of plain text. Whoever draws them escapes them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tensorsmith.artifact.manifest import Manifest
+from tensorsmith.units import format_bytes, format_ms
+
+Record = Mapping[str, Any]
+
+FIGURE_TITLES = {
+    "auc": "AUC",
+    "accuracy": "Accuracy",
+    "top1_agreement": "Top-1 agreement",
+    "kl": "KL divergence",
+    "cosine": "Cosine",
+    "abs_error": "Largest error",
+}
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+
+
+def summary(manifest: Manifest, validation: Record) -> Table:
+    """Size, accuracy and latency, before and after."""
+    records = validation["targets"]
+    before, source_latency = manifest.source["weight_bytes"], validation.get("source_latency")
+    sizes = [manifest.target_bytes(name) for name in records]
+    rows = [
+        [
+            "Size",
+            format_bytes(before),
+            *(format_bytes(n) + _ratio(before, n, "smaller", "larger") for n in sizes),
+        ]
+    ]
+    for output in (spec.name for spec in manifest.signature.outputs):
+        figures = [record["figures"].get(output, {}) for record in records.values()]
+        for name, title in FIGURE_TITLES.items():
+            if any(name in each for each in figures):
+                source = next(
+                    (_value(each[f"source_{name}"]) for each in figures if f"source_{name}" in each), ""
+                )
+                label = title if len(manifest.signature.outputs) == 1 else f"{title} ({output})"
+                rows.append(
+                    [label, source, *(_value(each[name]) if name in each else "" for each in figures)]
+                )
+    for key in ("p50_ms", "p99_ms"):
+        row = [f"Latency {key[:3]}", format_ms(source_latency[key]) if source_latency else ""]
+        for latency in (record["latency"] for record in records.values()):
+            gain = (
+                _ratio(source_latency[key], latency[key], "faster", "slower")
+                if source_latency and latency
+                else ""
+            )
+            row.append(format_ms(latency[key]) + gain if latency else "")
+        rows.append(row)
+    rows.append(["Validation", "", *(record["status"] for record in records.values())])
+    return Table(manifest.name, ["", f"Source ({manifest.source['framework']})", *records], rows)
+
+
+def gates(validation: Record) -> Table:
+    rows = [
+        [
+            target,
+            gate["gate"] + (" (default)" if gate["default"] else ""),
+            gate["output"] or "",
+            _number(gate["limit"]),
+            _value(gate),
+            " to ".join(map(_number, gate["interval"])),
+            "passed" if gate["passed"] else "failed",
+        ]
+        for target, record in validation["targets"].items()
+        for gate in record["gates"]
+    ]
+    return Table("Gates", ["Target", "Gate", "Output", "Limit", "Measured", "95% interval", "Result"], rows)
+
+
+def tensors(manifest: Manifest) -> Table:
+    signature = manifest.signature
+    rows = []
+    for role, specs in (("input", signature.inputs), ("output", signature.outputs)):
+        for spec in specs:
+            facts = [f"ids {spec.id_range[0]} to {spec.id_range[1]}"] if spec.id_range else []
+            facts += [f"cut into bags by {spec.offsets}"] if spec.offsets else []
+            rows.append([role, spec.name, spec.describe(), ", ".join(facts)])
+    rows += [
+        ["axis", name, f"min {a.min}, opt {a.opt}, max {a.max}", ""] for name, a in signature.axes.items()
+    ]
+    return Table("Inputs and outputs", ["", "Name", "Type and shape", "Values"], rows)
+
+
+def passes(manifest: Manifest) -> Table:
+    rows = [
+        [
+            log["name"],
+            ", ".join(f"{what}: {count}" for what, count in log["applied"].items()) or "nothing to do",
+        ]
+        for log in manifest.passes
+    ]
+    return Table("Passes", ["Pass", "Applied"], rows)
+
+
+def declined(manifest: Manifest) -> Table:
+    rows = [
+        [log["name"], e["action"], e["where"], e["reason"]]
+        for log in manifest.passes
+        for e in log["declined"]
+    ]
+    return Table("Declined", ["Pass", "Rewrite", "Where", "Why"], rows)
+
+
+def precisions(manifest: Manifest) -> Table:
+    rows = [
+        [
+            entry["name"],
+            entry["precision"],
+            format_bytes(entry["bytes_before"]),
+            format_bytes(entry["bytes_after"]),
+        ]
+        for log in manifest.passes
+        for entry in log["stored"]
+    ]
+    return Table("Layers and tables", ["Name", "Precision", "Before", "After"], rows)
+
+
+def remarks(manifest: Manifest, validation: Record) -> list[str]:
+    """What the figures rest on, and all that was noted on the way."""
+    lines = []
+    for record in validation["targets"].values():
+        data, machine, latency = record["data"], record["machine"], record["latency"]
+        lines += [f"Validated on {data['description']}", *data["notes"]]
+        if latency:
+            where = f"{machine['cpu']}, {machine['threads']} thread{'s' * (machine['threads'] > 1)}"
+            lines.append(f"Latency is for a batch of {latency['rows']:,}, on {where}")
+    lines += manifest.notes + [note for log in manifest.passes for note in log["notes"]]
+    return list(dict.fromkeys(lines))
+
+
+def _value(figure: Record) -> str:
+    return _number(figure["value"])
+
+
+def _number(value: float | None) -> str:
+    return "NaN" if value is None else f"{value:.6g}" if abs(value) >= 0.1 else f"{value:.3g}"
+
+
+def _ratio(before: float, after: float, better: str, worse: str) -> str:
+    if min(before, after) <= 0 or 0.95 < before / after < 1.05:
+        return ""
+    return f" ({before / after:.1f}x {better})" if before > after else f" ({after / before:.1f}x {worse})"

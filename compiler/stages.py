@@ -1,0 +1,90 @@
+"""The passes that a recipe asks for, in the order in which they run, and the graph after each."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import onnx_ir as ir
+
+from tensorsmith.compiler.recipe import Recipe
+from tensorsmith.errors import RecipeError
+from tensorsmith.graph import files
+from tensorsmith.graph.builder import tensor_of
+from tensorsmith.passes.base import LossyPass, Pass
+from tensorsmith.passes.fuse import Fuse
+from tensorsmith.passes.quantize import Quantize
+from tensorsmith.passes.quantize.plan import WeightPlan
+from tensorsmith.passes.quantize_tables import QuantizeTables, TablePlan
+from tensorsmith.passes.recognise import Recognise
+from tensorsmith.progress import Progress
+
+NOTHING_TO_DO = {
+    "fuse": "it found nothing to fold or join",
+    "quantize": "the model has no float32 linear layer or convolution that it may narrow",
+    "quantize_tables": "the model has no embedding table that it may narrow",
+}
+
+
+def choose_passes(recipe: Recipe) -> tuple[list[Pass], list[LossyPass]]:
+    """The passes that keep the answers, and then those that trade accuracy."""
+    from_onnx = recipe.model.onnx is not None
+    tables, layers = recipe.passes.quantize_tables, recipe.passes.quantize
+    plan = WeightPlan("fp32")
+    if layers:
+        plan = WeightPlan(layers.weights, layers.activations, layers.block_size, layers.skip, layers.layers)
+
+    lossless = [
+        Recognise(from_onnx=from_onnx),
+        Fuse(from_onnx=from_onnx, precision_of=plan.precision_of) if recipe.passes.fuse else None,
+    ]
+    lossy = [
+        QuantizeTables(TablePlan(tables.default, tables.tables)) if tables else None,
+        Quantize(plan, from_onnx=from_onnx) if layers else None,
+    ]
+    return [each for each in lossless if each], [each for each in lossy if each]
+
+
+@dataclass(frozen=True)
+class Step:
+    applied: Pass
+    before: ir.Model
+    after: ir.Model
+
+
+@dataclass
+class History:
+    """The graph at every stage. Weights are shared and lazy, so keeping them all costs next to nothing."""
+
+    exported: ir.Model
+    recipe: Recipe
+    scratch: Path
+    steps: list[Step] = field(default_factory=list)
+
+    @property
+    def model(self) -> ir.Model:
+        return self.steps[-1].after if self.steps else self.exported
+
+    @property
+    def last_lossless(self) -> ir.Model:
+        return next((step.before for step in self.steps if isinstance(step.applied, LossyPass)), self.model)
+
+    def is_lossless(self, model: ir.Model) -> bool:
+        return not any(step.after is model for step in self.steps if isinstance(step.applied, LossyPass))
+
+    def apply(self, each: Pass, progress: Progress) -> None:
+        with progress.stage(f"Pass: {each.name}"):
+            result = each(self.model)
+        if not result.modified and each.name in self.recipe.passes.model_fields_set:
+            reasons = "".join(f"; {entry.where}: {entry.reason}" for entry in each.log.declined[:3])
+            raise RecipeError(
+                f"the pass {each.name} changes nothing: {NOTHING_TO_DO[each.name]}{reasons}. Remove it from the recipe",
+                key=("passes", each.name),
+            )
+        if isinstance(each, LossyPass):
+            total = sum(tensor_of(value).nbytes for value in files.pending(result.model))
+            with progress.stage(f"Encode the {each.unit}s", total) as advance:
+                files.spill(result.model, self.scratch / f"{each.name}.data", advance)
+            for entry in each.log.declined:
+                progress.note(f"{each.name} declined {entry.action} for {entry.where}: {entry.reason}")
+        self.steps.append(Step(each, self.model, result.model))

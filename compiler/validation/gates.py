@@ -1,0 +1,176 @@
+"""Which gates apply, and whether an engine's answers pass them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tensorsmith.compiler.recipe import GatesSection
+from tensorsmith.compiler.validation.measures import Measure, OutputPair, difference
+from tensorsmith.compiler.validation.reference import Case
+from tensorsmith.errors import RecipeError
+from tensorsmith.signature import Array, Batch, Signature
+
+ACCURACY_GATES = ("max_abs_error", "min_cosine", "max_kl", "min_top1_agreement", "max_metric_drop")
+LOSSY_COSINE = 0.99
+LOSSY_RELATIVE_ERROR = 0.25
+LOSSY_INTEGER_AGREEMENT = 0.95
+
+
+def lossless_tolerance(expected: Array, peak: float) -> float:
+    """What reordered float sums may change, for an output whose largest magnitude is `peak`."""
+    if expected.dtype.kind != "f":
+        return 0.0
+    return (1e-2 if expected.dtype == np.float16 else 1e-4) * peak + 1e-6
+
+
+@dataclass(frozen=True)
+class Verdict:
+    gate: str
+    output: str
+    limit: float
+    measure: Measure
+    is_default: bool = False
+
+    @property
+    def passed(self) -> bool:
+        """False for NaN, whichever way the limit points."""
+        value = self.measure.value
+        return value >= self.limit if self.gate.startswith("min_") else value <= self.limit
+
+    def to_json(self) -> dict[str, Any]:
+        fields = {"gate": self.gate, "output": self.output, "limit": self.limit, "default": self.is_default}
+        return fields | figure(self.measure) | {"passed": self.passed}
+
+    def describe(self) -> str:
+        gate = f"the default gate {self.gate}" if self.is_default else self.gate
+        return f"{gate} on {self.output!r} is {self.measure.value:.6g}, and the limit is {self.limit:.6g}"
+
+
+def figure(measure: Measure) -> dict[str, Any]:
+    """JSON has no NaN or infinity, so they are null."""
+    value, low, high = (
+        number if math.isfinite(number) else None for number in (measure.value, *measure.interval)
+    )
+    return {"value": value, "interval": [low, high]}
+
+
+@dataclass(frozen=True)
+class Judgement:
+    verdicts: list[Verdict]
+    figures: dict[str, dict[str, Measure]]
+    """By output, then by name. It has more than the gates ask for."""
+    faults: list[str]
+    """Wrong shapes or types, and NaN: no limit excuses them."""
+
+    @property
+    def failures(self) -> list[str]:
+        return self.faults + [verdict.describe() for verdict in self.verdicts if not verdict.passed]
+
+    @property
+    def harm(self) -> float:
+        """One smooth number for comparing two engines."""
+        errors = [figures["relative_error"].value for figures in self.figures.values()]
+        return math.inf if self.faults or not all(map(math.isfinite, errors)) else max(errors, default=0.0)
+
+
+@dataclass(frozen=True)
+class Judge:
+    gates: GatesSection
+    signature: Signature
+    lossy: bool
+
+    def check_recipe(self, has_labels: bool) -> None:
+        names = [spec.name for spec in self.signature.outputs]
+        if self.gates.output is not None and self.gates.output not in names:
+            problem = f"the model has no output {self.gates.output!r}. Its outputs are {', '.join(names)}"
+            raise RecipeError(problem, key=("validate", "output"))
+        if self.gates.metric and not has_labels:
+            problem = (
+                f"metric {self.gates.metric} needs labels. Give `data.validation` with a `label` for each row"
+            )
+            raise RecipeError(problem, key=("validate", "metric"))
+        if self.gates.metric and len(self._scored()) > 1:
+            problem = f"metric {self.gates.metric} reads one output. Name one of {', '.join(names)} as `validate.output`"
+            raise RecipeError(problem, key=("validate", "metric"))
+
+    def judge(self, cases: Sequence[Case], answers: Sequence[Batch]) -> Judgement:
+        verdicts: list[Verdict] = []
+        figures, faults = {}, []
+        for spec in self.signature.outputs:
+            expected, actual = (
+                [case.expected[spec.name] for case in cases],
+                [each[spec.name] for each in answers],
+            )
+            if mismatch := next(filter(None, map(layout_mismatch, expected, actual)), None):
+                faults.append(f"{spec.name!r} {mismatch}")
+                continue
+            if any(np.isnan(array).any() for array in (*actual, *expected)):
+                whose = (
+                    "the source model" if any(np.isnan(array).any() for array in expected) else "the engine"
+                )
+                faults.append(f"{whose} gives NaN in {spec.name!r}, and NaN never passes")
+            elif any((np.isinf(a) != np.isinf(b)).any() for a, b in zip(actual, expected, strict=True)):
+                faults.append(f"{spec.name!r} is infinite in only one of the engine and the source")
+            pair = OutputPair(expected, actual, spec.batch_axis)
+            figures[spec.name] = self._figures(spec.name, pair, cases)
+            verdicts += self._verdicts(spec.name, pair, figures[spec.name])
+        return Judgement(verdicts, figures, faults)
+
+    def _scored(self) -> list[str]:
+        """The outputs that are read as classes."""
+        outputs = self.signature.outputs
+        named = [spec.name for spec in outputs if spec.name == (self.gates.output or "logits")]
+        return (
+            named or [s.name for s in outputs if np.dtype(s.dtype).kind == "f"] or [s.name for s in outputs]
+        )
+
+    def _figures(self, name: str, pair: OutputPair, cases: Sequence[Case]) -> dict[str, Measure]:
+        gates, scored = self.gates, name in self._scored()
+        figures = {
+            "abs_error": pair.max_abs_error(),
+            "cosine": pair.cosine(),
+            "relative_error": pair.relative_error(),
+        }
+        if scored and (gates.max_kl is not None or name == "logits"):
+            figures["kl"] = pair.kl()
+        if not pair.is_float or (scored and (gates.min_top1_agreement is not None or name == "logits")):
+            figures["top1_agreement"] = pair.top1_agreement()
+        if scored and gates.metric:
+            labels = [case.labels for case in cases if case.labels is not None]
+            source, engine = pair.auc(labels) if gates.metric == "auc" else pair.accuracy(labels)
+            figures |= {
+                f"source_{gates.metric}": source,
+                gates.metric: engine,
+                "metric_drop": difference(source, engine),
+            }
+        return figures
+
+    def _verdicts(self, name: str, pair: OutputPair, figures: dict[str, Measure]) -> Iterator[Verdict]:
+        limits = {gate: limit for gate in ACCURACY_GATES if (limit := getattr(self.gates, gate)) is not None}
+        if name not in self._scored() and limits:
+            limits = {
+                gate: limit for gate, limit in limits.items() if gate in ("max_abs_error", "min_cosine")
+            }
+            is_default = False
+        elif is_default := not limits:
+            limits = self._defaults(pair)
+        for gate, limit in limits.items():
+            yield Verdict(gate, name, limit, figures[gate.partition("_")[2]], is_default)
+
+    def _defaults(self, pair: OutputPair) -> dict[str, float]:
+        if not self.lossy:
+            return {"max_abs_error": lossless_tolerance(pair.expected[0], pair.peak)}
+        if not pair.is_float:
+            return {"min_top1_agreement": LOSSY_INTEGER_AGREEMENT}
+        return {"min_cosine": LOSSY_COSINE, "max_relative_error": LOSSY_RELATIVE_ERROR}
+
+
+def layout_mismatch(expected: Array, actual: Array) -> str | None:
+    if (expected.shape, expected.dtype) == (actual.shape, actual.dtype):
+        return None
+    return f"is {actual.dtype} {list(actual.shape)}, where the source gives {expected.dtype} {list(expected.shape)}"

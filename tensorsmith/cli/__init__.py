@@ -1,0 +1,77 @@
+"""The `tensorsmith` and `compile` commands. Each command imports what it needs when it runs."""
+
+from __future__ import annotations
+
+import sys
+import traceback
+from typing import Annotated
+
+import typer
+
+from tensorsmith.cli import artifacts, recipes
+from tensorsmith.cli.terminal import plain
+from tensorsmith.errors import TensorsmithError
+from tensorsmith.version import VERSION
+
+
+def main() -> None:
+    app = _new_app()
+    app.callback()(_root)
+    for name, command in (
+        ("init", recipes.init),
+        ("compile", recipes.compile_recipe),
+        ("schema", recipes.schema),
+        ("inspect", artifacts.inspect),
+        ("run", artifacts.run),
+        ("validate", artifacts.validate),
+        ("bench", artifacts.bench),
+    ):
+        app.command(name, no_args_is_help=name != "schema")(command)
+    _execute(app, "tensorsmith")
+
+
+def compile_main() -> None:
+    app = _new_app()
+    app.command(no_args_is_help=True)(recipes.compile_recipe)
+    _execute(app, "compile")
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"tensorsmith {VERSION}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True)
+    ] = False,
+    verbose: recipes.Verbose = False,
+) -> None:
+    """Compiles models into fast engines, and checks their answers against the source."""
+
+
+def _new_app() -> typer.Typer:
+    return typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+
+
+def _execute(app: typer.Typer, name: str) -> None:
+    """The one place where an error becomes text and an exit status."""
+    try:
+        app(prog_name=name)
+    except Exception as error:
+        if verbose := bool({"--verbose", "-v"} & set(sys.argv[1:])):
+            traceback.print_exc()
+        if isinstance(error, TensorsmithError):
+            print(f"error: {plain(str(error))}", file=sys.stderr)
+            sys.exit(error.exit_status)
+        hint = "" if verbose else " Run again with --verbose for the traceback."
+        print(f"internal error: {type(error).__name__}: {plain(str(error))}", file=sys.stderr)
+        print(f"This is a fault in tensorsmith; please report it.{hint}", file=sys.stderr)
+        sys.exit(1)
