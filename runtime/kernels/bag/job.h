@@ -1,0 +1,35 @@
+// One lookup of one call, as the pooling kernel takes it. All but the ids' values has been checked.
+#pragma once
+
+#include <cstdint>
+
+namespace tensorsmith::bag {
+
+enum class Format { kFp32, kFp16, kFp16Int8, kInt8, kInt4, kInt2 };
+enum class Pooling { kNone, kSum, kMean, kMax };
+
+struct Job {
+  Format format;
+  Pooling pooling;
+  const uint8_t* table;
+  int64_t rows, row_bytes, dim;
+
+  const void* ids;
+  bool wide_ids;
+  const float* weights;  // Null, or one for each id.
+  int64_t padding;       // An id to leave out, or -1.
+
+  // A lookup that is not pooled has bags of one id.
+  int64_t bags;
+  const int64_t* starts;  // `bags + 1` positions, or null if every bag holds `bag_size` ids.
+  int64_t bag_size;
+  float* output;
+
+  int64_t start(int64_t bag) const { return starts ? starts[bag] : bag * bag_size; }
+  int64_t id(int64_t position) const {
+    return wide_ids ? static_cast<const int64_t*>(ids)[position] : static_cast<const int32_t*>(ids)[position];
+  }
+  bool holds(int64_t id) const { return static_cast<uint64_t>(id) < static_cast<uint64_t>(rows); }
+};
+
+}  // namespace tensorsmith::bag

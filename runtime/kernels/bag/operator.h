@@ -1,0 +1,24 @@
+// The EmbeddingBag operator, which tensorsmith/dialect/embedding_bag.py defines.
+#pragma once
+
+#include "bag/lookup.h"
+#include "ort/operator.h"
+#include "vector_path.h"
+
+namespace tensorsmith::bag {
+
+class Operator {
+ public:
+  static constexpr const char* kName = "EmbeddingBag";
+  static constexpr ort::Port kInputs[] = {{ort::Type::kAny, ort::Presence::kVariadic}};
+  static constexpr ort::Port kOutputs[] = {{ort::Type::kFloat, ort::Presence::kVariadic}};
+
+  explicit Operator(const ort::Node& node) : kernels_(choose_kernels()), lookups_(Lookup::read_all(node)) {}
+  void run(const ort::Call& call) const;
+
+ private:
+  Kernels kernels_;
+  std::vector<Lookup> lookups_;
+};
+
+}  // namespace tensorsmith::bag

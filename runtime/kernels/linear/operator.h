@@ -1,0 +1,44 @@
+// The Linear operator for narrow weights, which tensorsmith/dialect/linear.py defines.
+#pragma once
+
+#include "linear/packing.h"
+#include "ort/operator.h"
+#include "vector_path.h"
+
+namespace tensorsmith::linear {
+
+class Operator {
+ public:
+  enum Input : size_t { kX, kWeight, kScales, kBias, kInputScale, kAddend, kResidual };
+
+  static constexpr const char* kName = "Linear";
+  static constexpr ort::Port kInputs[] = {
+      {ort::Type::kFloat, ort::Presence::kRequired}, {ort::Type::kAny, ort::Presence::kRequired},
+      {ort::Type::kAny, ort::Presence::kOptional},   {ort::Type::kFloat, ort::Presence::kOptional},
+      {ort::Type::kFloat, ort::Presence::kOptional}, {ort::Type::kFloat, ort::Presence::kOptional},
+      {ort::Type::kFloat, ort::Presence::kOptional},
+  };
+  static constexpr ort::Port kOutputs[] = {{ort::Type::kFloat, ort::Presence::kRequired}};
+
+  explicit Operator(const ort::Node& node);
+  void run(const ort::Call& call) const;
+
+ private:
+  Operator(const ort::Node& node, const StoredLayer& layer);
+
+  const float* operand(const ort::Call& call, Input input, const char* what, const ort::Shape& shape) const;
+  void run_floats(const ort::Call& call, Job job, int64_t rows) const;
+  void run_integers(const ort::Call& call, Job job, int64_t rows) const;
+  void multiply(const ort::Call& call, const Job& job, int64_t rows) const;
+
+  Kernels kernels_;
+  std::string name_;
+  int64_t columns_;
+  Activation activation_;
+  float alpha_;
+  bool integer_, has_addend_, has_residual_;
+  PackedLayer packed_;
+  std::vector<float> input_scale_;
+};
+
+}  // namespace tensorsmith::linear

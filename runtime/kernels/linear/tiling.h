@@ -1,0 +1,80 @@
+// The order in which a tile's product is computed, which is the same for float and integer products.
+//
+// Every sum takes its inputs in order, with the same operations, whichever way its tile is cut. So a row's
+// result does not depend on the other rows or on the number of threads.
+#pragma once
+
+#include "linear/epilogue.h"
+
+namespace tensorsmith::linear {
+namespace {
+
+// The weights that many rows go over in turn take half of a first-level cache.
+constexpr int64_t kSliceBytes = 16 << 10;
+// With so few rows, memory sets the pace, and weights are decoded in registers as they stream past.
+constexpr int64_t kFewRows = 4;
+constexpr int64_t kStreamAhead = 1024;
+
+// Inputs `first` to `last` of one panel. `first` starts a block.
+struct Slice {
+  int64_t panel, first, last, first_block;
+  const uint8_t* codes;
+};
+
+template <class V>
+TENSORSMITH_INLINE typename V::Floats load_scales(const Weights& weights, int64_t panel_block, int vector) {
+  const int64_t at = (panel_block * 2 + vector) * V::kLanes;
+  return weights.half_scales ? V::load_halves(weights.scales + 2 * at)
+                             : load<typename V::Floats>(weights.scales + 4 * at);
+}
+
+// Covers `rows` rows with groups of `kRows`, and what is left with smaller groups.
+template <class Product, int kRows>
+TENSORSMITH_INLINE void add_rows(const Job& job, const Slice& slice, int64_t row, int64_t rows, float* sums) {
+  for (; rows >= kRows; row += kRows, rows -= kRows, sums += kRows * kTileColumns) {
+    Product::template add<kRows>(job, slice, row, sums);
+  }
+  if constexpr (kRows > 1)
+    add_rows<Product, (kRows > 4 ? 4 : kRows > 2 ? 2 : 1)>(job, slice, row, rows, sums);
+}
+
+// Both products have `add<rows>(job, slice, row, sums)` for up to `kRows` rows. `Streamed` reads packed
+// weights. `Cached` reads what `Streamed::expand` makes of them, which has `kCodeBytes` for each code.
+template <class V, class Streamed, class Cached>
+void multiply(const Job& job, const Tile& tile) {
+  constexpr int64_t kPanel = 2 * V::kLanes;
+  const Weights& weights = job.weights;
+  const int64_t input_bytes = kPanel * bits_of(weights.format) / 8;
+  auto codes_at = [&](int64_t panel, int64_t input) {
+    return weights.codes + panel * weights.panel_bytes + input * input_bytes;
+  };
+
+  alignas(kCacheLine) float sums[kTileRows * kTileColumns];
+  for (int64_t row = 0; row < tile.rows; ++row) {
+    std::memset(sums + row * kTileColumns, 0, tile.panels * kPanel * sizeof(float));
+  }
+
+  if (tile.rows <= kFewRows) {
+    for (int64_t p = 0; p < tile.panels; ++p) {
+      const Slice slice{tile.first_panel + p, 0, weights.depth, 0, codes_at(tile.first_panel + p, 0)};
+      add_rows<Streamed, std::min<int>(Streamed::kRows, kFewRows)>(job, slice, tile.first_row, tile.rows,
+                                                                   sums + p * kPanel);
+    }
+  } else {
+    constexpr int64_t kDepth = std::max(kLargestBlock, kSliceBytes / (kPanel * Cached::kCodeBytes));
+    alignas(kCacheLine) uint8_t expanded[kDepth * kPanel * Cached::kCodeBytes];
+    for (int64_t first = 0; first < weights.depth; first += kDepth) {
+      const int64_t last = std::min(first + kDepth, weights.depth);
+      for (int64_t p = 0; p < tile.panels; ++p) {
+        const int64_t panel = tile.first_panel + p;
+        Slice slice{panel, first, last, first / weights.block_size, codes_at(panel, first)};
+        slice.codes = Streamed::expand(weights, slice, expanded);
+        add_rows<Cached, Cached::kRows>(job, slice, tile.first_row, tile.rows, sums + p * kPanel);
+      }
+    }
+  }
+  finish<V>(job, tile, sums);
+}
+
+}  // namespace
+}  // namespace tensorsmith::linear

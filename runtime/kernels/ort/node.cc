@@ -1,0 +1,137 @@
+// Reads nodes and calls through ONNX Runtime's C interface, and turns its statuses into exceptions.
+#include "ort/node.h"
+
+#include <memory>
+
+namespace tensorsmith::ort {
+namespace {
+
+Tensor view(const Api* api, const Value* value) {
+  TensorInfo* info = nullptr;
+  check(api, GetTensorTypeAndShape(api, value, &info));
+  auto release = [api](TensorInfo* owned) { ReleaseTensorTypeAndShapeInfo(api, owned); };
+  const std::unique_ptr<TensorInfo, decltype(release)> owner(info, release);
+
+  Tensor tensor;
+  size_t rank = 0;
+  check(api, GetTensorElementType(api, info, &tensor.type));
+  check(api, GetDimensionsCount(api, info, &rank));
+  tensor.shape.resize(rank);
+  if (rank > 0) check(api, GetDimensions(api, info, tensor.shape.data(), rank));
+  void* data = nullptr;
+  check(api, GetTensorMutableData(api, value, &data));
+  tensor.data = data;
+  return tensor;
+}
+
+// Given no buffer, an entry that returns a list reports the size that it needs.
+template <class List, class Read, class Key>
+List read_list(const Api* api, Read read, const KernelInfo* info, Key key) {
+  size_t size = 0;
+  check(api, read(api, info, key, nullptr, &size));
+  List list(size, 0);
+  if (size > 0) check(api, read(api, info, key, list.data(), &size));
+  return list;
+}
+
+}  // namespace
+
+void refuse_input(const std::string& message) {
+  throw Error(Code::kInvalidArgument, "tensorsmith input: " + message);
+}
+
+void refuse_node(const std::string& message) {
+  throw Error(Code::kInvalidGraph, "tensorsmith kernel: " + message + ". Compile the model again");
+}
+
+void check(const Api* api, Status* status) {
+  if (status == nullptr) return;
+  const std::string message = GetErrorMessage(api, status);
+  ReleaseStatus(api, status);
+  throw Error(Code::kFail, message);
+}
+
+std::string to_text(const Shape& shape) {
+  std::string text;
+  for (int64_t size : shape) text += (text.empty() ? "" : ", ") + std::to_string(size);
+  return "[" + text + "]";
+}
+
+int64_t Tensor::size() const {
+  int64_t count = 1;
+  for (int64_t size : shape) count *= size;
+  return count;
+}
+
+float Node::real(const std::string& name) const {
+  float value = 0;
+  check(api_, KernelInfoGetAttribute_float(api_, info_, name.c_str(), &value));
+  return value;
+}
+
+int64_t Node::integer(const std::string& name) const {
+  int64_t value = 0;
+  check(api_, KernelInfoGetAttribute_int64(api_, info_, name.c_str(), &value));
+  return value;
+}
+
+std::vector<int64_t> Node::integers(const std::string& name) const {
+  return read_list<std::vector<int64_t>>(api_, KernelInfoGetAttributeArray_int64, info_, name.c_str());
+}
+
+std::string Node::text(const std::string& name) const {
+  return read_list<std::string>(api_, KernelInfoGetAttribute_string, info_, name.c_str()).c_str();
+}
+
+size_t Node::choice(const std::string& name, std::initializer_list<const char*> options) const {
+  const std::string value = text(name);
+  std::string known;
+  for (size_t index = 0; index < options.size(); ++index) {
+    if (value == options.begin()[index]) return index;
+    known += std::string(index == 0 ? "" : ", ") + options.begin()[index];
+  }
+  refuse_node(name + " is '" + value + "', and the kernel takes " + known);
+}
+
+size_t Node::input_count() const {
+  size_t count = 0;
+  check(api_, KernelInfo_GetInputCount(api_, info_, &count));
+  return count;
+}
+
+size_t Node::output_count() const {
+  size_t count = 0;
+  check(api_, KernelInfo_GetOutputCount(api_, info_, &count));
+  return count;
+}
+
+std::string Node::input_name(size_t index) const {
+  return read_list<std::string>(api_, KernelInfo_GetInputName, info_, index).c_str();
+}
+
+Tensor Node::constant(size_t index) const {
+  if (!has_input(index)) refuse_node("input " + std::to_string(index) + " is missing");
+  int is_constant = 0;
+  const Value* value = nullptr;
+  check(api_, KernelInfoGetConstantInput_tensor(api_, info_, index, &is_constant, &value));
+  if (!is_constant) refuse_node("'" + input_name(index) + "' must be a constant");
+  return view(api_, value);
+}
+
+Tensor Call::input(size_t index) const {
+  const Value* value = nullptr;
+  check(api_, KernelContext_GetInput(api_, context_, index, &value));
+  if (value == nullptr) refuse_node("input " + std::to_string(index) + " is missing");
+  return view(api_, value);
+}
+
+float* Call::output(size_t index, const Shape& shape) const {
+  Value* value = nullptr;
+  check(api_, KernelContext_GetOutput(api_, context_, index, shape.data(), shape.size(), &value));
+  if (value == nullptr) refuse_node("output " + std::to_string(index) + " is missing");
+  void* data = nullptr;
+  check(api_, GetTensorMutableData(api_, value, &data));
+  return static_cast<float*>(data);
+}
+
+}  // namespace tensorsmith::ort

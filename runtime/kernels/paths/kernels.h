@@ -1,0 +1,17 @@
+// Every kernel, instantiated for one set of vector operations.
+#pragma once
+
+#include "bag/kernel.h"
+#include "linear/float_product.h"
+#include "linear/integer_product.h"
+#include "linear/rounding.h"
+
+namespace tensorsmith {
+namespace {
+
+template <class V>
+constexpr Kernels kKernels = {V::kLanes, bag::pool_bags<V>, linear::round_rows<V>, linear::multiply_floats<V>,
+                              linear::multiply_integers<V>};
+
+}  // namespace
+}  // namespace tensorsmith
