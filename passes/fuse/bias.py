@@ -14,14 +14,14 @@ from tensorsmith.passes.fuse.matching import LARGEST_VECTOR, partner, readers, s
 
 
 def fuse(editor: Editor, node: ir.Node) -> bool:
-    if (add := _match(editor, node)) is None:
+    if (add := match(editor, node)) is None:
         return False
     require_private([node, add], add.outputs[0])
     _rewrite(editor, node, add)
     return True
 
 
-def _match(editor: Editor, node: ir.Node) -> ir.Node | None:
+def match(editor: Editor, node: ir.Node) -> ir.Node | None:
     if not linear.matches(node):
         return None
     layer, y = linear.read(node), node.outputs[0]

@@ -42,7 +42,7 @@ def _meaning(editor: Editor, node: ir.Node) -> Hashable:
 
 
 def _attribute(attribute: ir.Attr) -> Hashable:
-    return ir.serde.serialize_attribute(attribute).SerializeToString(deterministic=True)
+    return bytes(ir.serde.serialize_attribute(attribute).SerializeToString(deterministic=True))
 
 
 def _input(value: ir.Value | None) -> Hashable:

@@ -7,6 +7,7 @@ import dataclasses
 import onnx_ir as ir
 
 from tensorsmith.dialect import linear
+from tensorsmith.passes.fuse import bias
 from tensorsmith.passes.fuse.editor import Editor, NearMiss, require_private
 from tensorsmith.passes.fuse.matching import partner, readers
 
@@ -14,7 +15,8 @@ from tensorsmith.passes.fuse.matching import partner, readers
 def fuse(editor: Editor, node: ir.Node) -> bool:
     if not linear.matches(node) or (layer := linear.read(node)).residual is not None:
         return False
-    if not (adds := readers(node.outputs[0], "Add")):
+    # A bias that is still there has been declined, with its own reason.
+    if not (adds := readers(node.outputs[0], "Add")) or bias.match(editor, node):
         return False
     add, other = adds[0], partner(adds[0], node.outputs[0])
     _check(editor, node, add, other)
