@@ -134,6 +134,11 @@ struct IntegerProduct {
         step += kSteps * kStepBytes;
         x += kSteps * kStep;
       } while (x < end);
+      // Without this, GCC keeps a second copy of each sum throughout the loop above.
+      TENSORSMITH_UNROLL
+      for (int r = 0; r < kCount; ++r) {
+        for (int v = 0; v < 2; ++v) V::pin(totals[r][v]);
+      }
 
       const Floats scales[2] = {load_scales<V>(weights, panel_block, 0),
                                 load_scales<V>(weights, panel_block, 1)};

@@ -1,5 +1,6 @@
 """The native Linear equals its standard definition, row by row."""
 
+import math
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import get_args
@@ -157,19 +158,23 @@ def test_a_row_that_is_not_finite_gives_nan_and_leaves_the_others_alone(format):
 @pytest.mark.usefixtures("each_path")
 @pytest.mark.parametrize("activation", [name for name in get_args(Activation) if name != "swiglu"])
 def test_activations_over_the_whole_range(activation):
-    torch = pytest.importorskip("torch")
     large = np.logspace(-20, 38, 300)
     x = np.r_[np.linspace(-100, 100, 40001), large, -large, np.inf, -np.inf, np.nan].astype(np.float32)[
         :, None
     ]
     exact = {
         "none": lambda v: v,
-        "leaky_relu": lambda v: torch.nn.functional.leaky_relu(v, 0.25),
-        "gelu": lambda v: v * torch.special.ndtr(v),
-        "gelu_tanh": lambda v: torch.nn.functional.gelu(v, approximate="tanh"),
-    }.get(activation) or getattr(torch.nn.functional, activation)
+        "relu": lambda v: np.maximum(v, 0),
+        "leaky_relu": lambda v: np.where(v < 0, v * 0.25, v),
+        "gelu": lambda v: v * np.vectorize(math.erfc)(-v / math.sqrt(2)) / 2,
+        "gelu_tanh": lambda v: v * (1 + np.tanh(math.sqrt(2 / math.pi) * (v + 0.044715 * v**3))) / 2,
+        "silu": lambda v: v / (1 + np.exp(-v)),
+        "sigmoid": lambda v: 1 / (1 + np.exp(-v)),
+        "tanh": np.tanh,
+    }[activation]
     model = layer("fp16", "float", np.ones((1, 1)), activation=activation, alpha=0.25)
-    expected = exact(torch.from_numpy(x).double())
+    with np.errstate(all="ignore"):
+        expected = exact(x.astype(np.float64))
     np.testing.assert_allclose(open_native(model)({"x": x})["y"], expected, rtol=1e-6, atol=5e-7)
 
 
