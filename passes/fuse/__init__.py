@@ -67,14 +67,15 @@ class Fuse(Pass):
 
     def rewrite(self, model: ir.Model) -> None:
         prune(model)
-        infer_shapes(model)
         for _ in range(MOST_ROUNDS):
+            # Only ONNX's inference sees through subgraphs, and it builds on what the last round found.
+            infer_shapes(model)
             # What one round declines the next may do, so only the last round's reasons are kept.
             self.log.declined.clear()
-            before = self.log.applied.total()
+            before = self.log.applied.total(), _known_axes(model)
             self._round(model)
             prune(model)
-            if self.log.applied.total() == before:
+            if (self.log.applied.total(), _known_axes(model)) == before:
                 break
         if any(node.domain == DOMAIN for node in model.graph):
             model.opset_imports[DOMAIN] = VERSION
@@ -92,3 +93,9 @@ class Fuse(Pass):
             fusion(editor)
             if self.log.applied.total() > before:
                 clean_up(editor)
+
+
+def _known_axes(model: ir.Model) -> int:
+    """A count that grows with every rank and every size that is found."""
+    shapes = [value.shape for node in model.graph for value in node.outputs if value.shape is not None]
+    return sum(1 + sum(not shape.is_unknown_dim(axis) for axis in range(len(shape))) for shape in shapes)

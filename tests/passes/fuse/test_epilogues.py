@@ -92,3 +92,10 @@ def test_a_needed_result_is_declined(what, use):
 def test_a_scale_is_not_folded_into_the_weight():
     g = Net()
     assert fused(g, y=g.Mul(g.layer(g.fed("x", ["batch", 7]), 7, 5), g.drawn(5))).ops == ["Linear", "Mul"]
+
+
+def test_shapes_are_followed_through_a_subgraph():
+    g = Net()
+    x = g.fed("x", ["batch", 7])
+    chosen = g.branch(g.layer(g.Neg(x), 7, 7))
+    assert fused(g, y=g.Add(g.layer(chosen, 7, 7), x)).ops == ["Neg", "Linear", "If", "Linear"]
