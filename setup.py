@@ -3,6 +3,7 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
@@ -17,13 +18,13 @@ SANITIZE = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 class BuildLibrary(build_ext):
     """Builds a plain shared library, which ONNX Runtime loads and Python never imports."""
 
-    def get_ext_filename(self, fullname):
+    def get_ext_filename(self, fullname: str) -> str:
         return str(Path(*fullname.split("."))) + ".so"
 
-    def build_extension(self, ext):
+    def build_extension(self, ext: Extension) -> None:
         compile_files = self.compiler.compile
 
-        def compile_in_parallel(sources, **options):
+        def compile_in_parallel(sources: list[str], **options: Any) -> list[str]:
             # The vector paths take longest, so they start first.
             ordered = sorted(sources, key=lambda source: Path(source).parent.name != "paths")
             with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
@@ -33,7 +34,7 @@ class BuildLibrary(build_ext):
         self.compiler.compile = compile_in_parallel
         super().build_extension(ext)
 
-    def copy_file(self, infile, outfile, *args, **options):
+    def copy_file(self, infile: str, outfile: str, *args: Any, **options: Any) -> tuple[str, bool]:
         """Replaces the library in one step, so that another process never loads half of it."""
         partial = f"{outfile}.{os.getpid()}.so"
         super().copy_file(infile, partial, *args, **options)
@@ -41,7 +42,7 @@ class BuildLibrary(build_ext):
         return outfile, True
 
 
-def files(pattern):
+def files(pattern: str) -> list[str]:
     return sorted(path.as_posix() for path in KERNELS.rglob(pattern))
 
 

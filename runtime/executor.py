@@ -13,8 +13,6 @@ from tensorsmith.runtime.threads import usable_cpus
 from tensorsmith.signature import Batch
 
 KERNEL_DOMAIN = "tensorsmith"
-BAD_INPUT = "tensorsmith input: "
-"""How a native kernel begins an error that is the caller's."""
 FATAL_ONLY = 4
 
 
@@ -56,8 +54,8 @@ class Executor:
 
 
 def _explain(message: str, batch: Batch) -> Exception:
-    if BAD_INPUT in message:
-        return InputError(message.partition(BAD_INPUT)[2].strip())
+    if kernels.INPUT_ERROR_PREFIX in message:
+        return InputError(message.partition(kernels.INPUT_ERROR_PREFIX)[2].strip())
     shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in batch.items())
     if "out of data bounds" in message:
         return InputError(

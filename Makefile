@@ -1,0 +1,46 @@
+PYTHON ?= python3
+BIN := .venv/bin
+KERNELS := $(shell find runtime/kernels -name '*.cc' -o -name '*.h')
+PROJECT := pyproject.toml setup.py constraints.txt $(KERNELS)
+WEIGHTS := recipes/ranker/generated/weights.safetensors
+
+.PHONY: demo test lint sanitize clean
+
+demo: .venv/demo-installed $(WEIGHTS)
+	$(BIN)/compile recipes/ranker/recipe.yaml --out build/ranker
+	$(BIN)/tensorsmith validate build/ranker
+	$(BIN)/tensorsmith bench build/ranker
+
+test: lint
+	$(BIN)/pytest
+
+lint: .venv/dev-installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy -p tensorsmith -p benchmarks
+	$(BIN)/mypy recipes/ranker
+	$(BIN)/lint-imports
+
+# The kernels' tests under AddressSanitizer and UndefinedBehaviorSanitizer, with warnings as errors.
+sanitize: .venv/dev-installed
+	TENSORSMITH_SANITIZE=1 $(BIN)/python setup.py -q build_ext -b build/sanitize -t build/sanitize/tmp
+	TENSORSMITH_KERNELS=build/sanitize/tensorsmith/runtime/kernels/_native.so ASAN_OPTIONS=detect_leaks=0 \
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	$(BIN)/pytest --capture=sys tests/runtime/kernels
+
+clean:
+	rm -rf .venv build recipes/ranker/generated runtime/kernels/_native.so
+
+$(WEIGHTS): recipes/ranker/train.py recipes/ranker/model.py | .venv/demo-installed
+	$(BIN)/python recipes/ranker/train.py
+
+.venv/demo-installed: $(PROJECT) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[demo]'
+	touch $@
+
+.venv/dev-installed: $(PROJECT) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch .venv/demo-installed $@
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
