@@ -10,31 +10,21 @@ import numpy as np
 import onnx_ir as ir
 
 from tensorsmith.compiler.export.source import Source
+from tensorsmith.compiler.id_inputs import mark_lookups
 from tensorsmith.compiler.recipe import AxisSection
-from tensorsmith.dialect import embedding_bag
 from tensorsmith.errors import ModelError, RecipeError
-from tensorsmith.passes.recognise.ids import origins
 from tensorsmith.signature import Array, Axis, Signature, TensorSpec
 from tensorsmith.synthetic import synthetic_batch
 
 DEFAULT_BATCH = Axis(1, 16, 256)
 DEFAULT_AXIS = Axis(1, 32, 128)
-KEEPS_EVERY_ELEMENT = (
-    "Identity",
-    "Cast",
-    "Reshape",
-    "Flatten",
-    "Squeeze",
-    "Unsqueeze",
-    "Transpose",
-    "Expand",
-)
+IDS_A_BAG = 8
 TRIAL_ROWS = 7
 TRIAL_PARTS = ([4], [6, 0, 3], [5, 1, 2, 2, 5])
 
 
 def describe(model: ir.Model, source: Source, limits: Mapping[str, AxisSection]) -> Signature:
-    inputs = _mark_lookups(model, {str(value.name): _spec(value) for value in model.graph.inputs})
+    inputs = mark_lookups(model, {value: _spec(value) for value in model.graph.inputs})
     batch = _batch_name(inputs)
     offsets = {spec.offsets for spec in inputs}
     inputs = tuple(
@@ -54,48 +44,6 @@ def _spec(value: ir.Value, known_axes: Mapping[str, Axis] | None = None) -> Tens
         named = not isinstance(size, int) and size.value and (known_axes is None or size.value in known_axes)
         shape.append(size if isinstance(size, int) else str(size) if named else f"{value.name}_{index}")
     return TensorSpec(str(value.name), value.dtype.numpy().name, tuple(shape))
-
-
-def _mark_lookups(model: ir.Model, specs: dict[str, TensorSpec]) -> tuple[TensorSpec, ...]:
-    def integers(value: ir.Value) -> bool:
-        return value.is_graph_input() and value.dtype is not None and value.dtype.is_integer()
-
-    for node in filter(embedding_bag.matches, model.graph):
-        for lookup in embedding_bag.read(node):
-            for value in filter(lambda value: value.is_graph_input(), origins(lookup.ids)):
-                spec = specs[str(value.name)]
-                specs[spec.name] = replace(
-                    spec, smallest_table=min(lookup.rows, spec.smallest_table or lookup.rows)
-                )
-            if integers(ids := _whole_origin(lookup.ids)):
-                spec = specs[str(ids.name)]
-                highest = min(lookup.rows - 1, spec.id_range[1] if spec.id_range else lookup.rows)
-                specs[spec.name] = replace(spec, id_range=(0, highest))
-            if lookup.offsets is None or not integers(offsets := _whole_origin(lookup.offsets)):
-                continue
-            cut = [lookup.ids] if lookup.weights is None else [lookup.ids, lookup.weights]
-            for value in (origin for each in cut for origin in _inputs_of_length(each)):
-                if len(specs[str(value.name)].shape) == len(specs[str(offsets.name)].shape) == 1:
-                    specs[str(value.name)] = replace(specs[str(value.name)], offsets=offsets.name)
-                    specs[str(offsets.name)] = replace(
-                        specs[str(offsets.name)], last_offset=lookup.last_offset
-                    )
-    return tuple(specs.values())
-
-
-def _whole_origin(value: ir.Value) -> ir.Value:
-    while (node := value.producer()) and node.op_type in KEEPS_EVERY_ELEMENT and node.inputs[0] is not None:
-        value = node.inputs[0]
-    return value
-
-
-def _inputs_of_length(flat: ir.Value) -> list[ir.Value]:
-    """The input that `flat` is or, where it is computed (hashed ids, say), those along the same named axis."""
-    if (origin := _whole_origin(flat)).is_graph_input():
-        return [origin]
-    if flat.graph is None or flat.shape is None or flat.shape.is_static() or flat.shape.has_unknown_dim():
-        return []
-    return [value for value in flat.graph.inputs if value.shape == flat.shape]
 
 
 def _batch_name(inputs: tuple[TensorSpec, ...]) -> str | None:
@@ -118,21 +66,21 @@ def _axes(
     defaults: Mapping[str, Axis],
 ) -> dict[str, Axis]:
     names = list(dict.fromkeys(axis for spec in inputs for axis in spec.shape if isinstance(axis, str)))
-    for name in limits.keys() - names:
-        nearest = difflib.get_close_matches(name, names, 1, cutoff=0)
-        fix = (
-            f"Did you mean {nearest[0]!r}? Its axes are {', '.join(names)}"
-            if names
-            else "All its sizes are fixed"
-        )
-        raise RecipeError(f"the model has no dynamic axis {name!r}. {fix}", key=("axes", name))
-    return {
-        name: _fill(
-            limits.get(name, AxisSection()),
-            defaults.get(name, DEFAULT_BATCH if name == batch else DEFAULT_AXIS),
-        )
-        for name in names
+    for name, given in limits.items():
+        # Export makes an axis with one size a fixed one.
+        if name not in names and (given.min is None or given.min != given.max):
+            nearest = difflib.get_close_matches(name, names, 1, cutoff=0)
+            fix = f"Did you mean {nearest[0]!r}? Its axes are {', '.join(names)}" if names else "It has none"
+            raise RecipeError(f"the model has no dynamic axis {name!r}. {fix}", key=("axes", name))
+
+    def fill(name: str, default: Axis) -> Axis:
+        return _fill(limits.get(name, AxisSection()), defaults.get(name, default))
+
+    rows = fill(batch or "", DEFAULT_BATCH)
+    flat = {
+        spec.shape[0]: Axis(1, IDS_A_BAG * rows.opt, IDS_A_BAG * rows.max) for spec in inputs if spec.offsets
     }
+    return {name: rows if name == batch else fill(name, flat.get(name, DEFAULT_AXIS)) for name in names}
 
 
 def _fill(given: AxisSection, default: Axis) -> Axis:

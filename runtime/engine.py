@@ -6,6 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,6 +15,7 @@ from tensorsmith.errors import ArtifactError, InputError, RunError, TensorsmithE
 from tensorsmith.runtime.executor import Executor
 from tensorsmith.runtime.threads import usable_cpus
 from tensorsmith.signature import Batch
+from tensorsmith.synthetic import synthetic_batch
 
 MOST_THREADS = 1024
 
@@ -26,6 +28,13 @@ class Engine:
         self.target = target
         self.threads = threads
         self._signature = manifest.signature
+        checked = manifest.targets[target].checked_inputs
+        self._to_check = replace(
+            self._signature,
+            inputs=tuple(
+                replace(s, id_range=None) if s.name in checked else s for s in self._signature.inputs
+            ),
+        )
         self._executor: Executor | None = Executor(folder, manifest.targets[target], threads)
         self._vector_path = self._executor.vector_path
         self._lock = threading.Lock()
@@ -41,18 +50,41 @@ class Engine:
                 raise InputError(
                     f"adapters={adapters!r} was given, and {self.name!r} has no adapters. Leave it out"
                 )
-            batch = self._signature.conform(inputs)
-            outputs = executor.run(batch)
+            try:
+                batch = self._to_check.conform(inputs)
+                rows = self._signature.count_rows(batch)
+                outputs = executor.run(batch) if rows else self._run_empty(executor, batch)
+            except TensorsmithError:
+                # The full check gives a bad input the same words on every target.
+                self._signature.conform(inputs)
+                raise
         except TensorsmithError:
             with self._lock:
                 self._counters["errors"] += 1
             raise
-        rows = self._signature.count_rows(batch)
         with self._lock:
             self._counters["runs"] += 1
             self._counters["rows"] += rows
             self._counters["seconds"] += time.perf_counter() - started
         return outputs
+
+    def _run_empty(self, executor: Executor, batch: Batch) -> Batch:
+        """Some of ONNX Runtime's operators refuse a batch of no rows. Its answer is any row's, without the row."""
+        signature = self._signature
+        try:
+            return executor.run(batch)
+        except RunError:
+            if not signature.independent_rows:
+                raise
+        sizes = {
+            axis: size
+            for spec in signature.inputs
+            for axis, size in zip(spec.shape, batch[spec.name].shape, strict=True)
+            if isinstance(axis, str)
+        }
+        sizes[signature.batch_name() or ""] += 1
+        outputs = executor.run(synthetic_batch(signature, sizes))
+        return {spec.name: outputs[spec.name].take([], spec.batch_axis) for spec in signature.outputs}
 
     def stats(self) -> dict[str, Any]:
         """Counters since the engine was loaded, and what it runs on."""

@@ -9,11 +9,18 @@ import onnxruntime
 from tensorsmith.artifact.manifest import TargetRecord
 from tensorsmith.errors import InputError, RunError
 from tensorsmith.runtime import kernels
+from tensorsmith.runtime.tables import read_into_huge_pages
 from tensorsmith.runtime.threads import usable_cpus
 from tensorsmith.signature import Batch
 
 KERNEL_DOMAIN = "tensorsmith"
 FATAL_ONLY = 4
+EXACT = {
+    "session.disable_quant_qdq": "1",
+    "session.qdq_matmulnbits_accuracy_level": "1",
+    "session.x64quantprecision": "1",
+}
+"""Without these, ONNX Runtime rounds or saturates where an already quantized model does not ask for it."""
 
 
 class Executor:
@@ -23,6 +30,8 @@ class Executor:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
         options.log_severity_level = FATAL_ONLY
+        for key, value in EXACT.items():
+            options.add_session_config_entry(key, value)
         if threads > usable_cpus():
             options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         if not target.prepack:
@@ -31,9 +40,20 @@ class Executor:
         if KERNEL_DOMAIN in target.needs:
             self.vector_path = kernels.vector_path()
             options.register_custom_ops_library(str(kernels.library_path()))
+        # The session reads these arrays in place, so they live as long as it does.
+        arrays = read_into_huge_pages(folder / f"{target.model}.data", target.tables)
+        self._tables = {
+            name: onnxruntime.OrtValue.ortvalue_from_numpy(array) for name, array in arrays.items()
+        }
+        for name, table in self._tables.items():
+            options.add_initializer(name, table)
         try:
             self._session = onnxruntime.InferenceSession(
-                str(folder / target.model), options, providers=["CPUExecutionProvider"], enable_fallback=False
+                str(folder / target.model),
+                options,
+                providers=["CPUExecutionProvider"],
+                enable_fallback=False,
+                disabled_optimizers=[] if target.fold_constants else ["ConstantFolding"],
             )
         except Exception as error:  # ONNX Runtime's errors have no common base.
             raise RunError(
@@ -50,7 +70,7 @@ class Executor:
 
     def close(self) -> None:
         """Frees the weights now, for an owner that knows that no call is in flight."""
-        del self._session
+        del self._session, self._tables
 
 
 def _explain(message: str, batch: Batch) -> Exception:

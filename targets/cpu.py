@@ -2,19 +2,33 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 
 import onnx_ir as ir
 
-from tensorsmith.artifact.manifest import TargetRecord
+from tensorsmith.artifact.manifest import TableRecord, TargetRecord
 from tensorsmith.dialect import embedding_bag, linear
 from tensorsmith.dialect.standard import lower
+from tensorsmith.graph import files
+from tensorsmith.graph.tensors import FileTensor, dims
 from tensorsmith.progress import Advance
 from tensorsmith.targets import onnx_file
 
 
 def build(model: ir.Model, folder: Path, advance: Advance) -> TargetRecord:
-    return onnx_file.write(lower(model, keep=is_native), folder, advance)
+    record = onnx_file.write(lower(model, keep=is_native), folder, advance)
+    graph = files.load(folder.parent / record.model).graph
+    lookups = [lookup for node in graph if embedding_bag.matches(node) for lookup in embedding_bag.read(node)]
+    ids = {lookup.ids for lookup in lookups}
+    tables = [
+        TableRecord(str(table.name), tensor.dtype.numpy().name, list(dims(tensor)), tensor.offset)
+        for table in dict.fromkeys(lookup.table for lookup in lookups)
+        if isinstance(tensor := table.const_value, FileTensor)
+    ]
+    return replace(
+        record, checked_inputs=[str(value.name) for value in graph.inputs if value in ids], tables=tables
+    )
 
 
 def is_native(node: ir.Node) -> bool:

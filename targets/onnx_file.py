@@ -28,7 +28,14 @@ def write(model: ir.Model, folder: Path, advance: Advance) -> TargetRecord:
     folder.mkdir()
     files.save(model, folder / "model.onnx", advance)
     needs = {domain or "ai.onnx": version for domain, version in model.opset_imports.items()}
-    return TargetRecord(f"{folder.name}/model.onnx", needs, prepack=not _one_matrix_dominates(model))
+    # Folding a branch within a branch or a loop, as unoptimized PyTorch exports have, can crash ONNX Runtime.
+    nested = any(node.op_type == "If" for graph in model.graph.subgraphs() for node in graph)
+    return TargetRecord(
+        f"{folder.name}/model.onnx",
+        needs,
+        prepack=not _one_matrix_dominates(model),
+        fold_constants=not nested,
+    )
 
 
 def _one_matrix_dominates(model: ir.Model) -> bool:

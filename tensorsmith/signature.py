@@ -35,6 +35,8 @@ class TensorSpec:
     """The axis that counts rows. None for a tensor that all rows share, and for one cut up by `offsets`."""
     id_range: tuple[int, int] | None = None
     """The lowest and highest valid value, where every element is looked up in a table."""
+    column_rows: tuple[int | None, ...] | None = None
+    """For each column of the last axis, the rows of the table that looks it up, where columns go their own ways."""
     smallest_table: int | None = None
     """The fewest rows among the tables that look up any part of it. Synthetic ids stay below this."""
     offsets: str | None = None
@@ -64,6 +66,8 @@ class Signature:
             _check_shape(spec, array, sizes)
             if spec.id_range is not None:
                 _check_ids(spec.name, array, *spec.id_range)
+            if spec.column_rows is not None:
+                _check_columns(spec.name, array, spec.column_rows)
         for spec in self.inputs:
             if spec.offsets is not None:
                 _check_offsets(
@@ -185,8 +189,19 @@ def _check_ids(name: str, ids: Array, low: int, high: int) -> None:
             return
     elif low <= ids.min() and ids.max() <= high:
         return
-    raise InputError(
-        f"input {name!r} has an id out of range: {_describe_first(name, ids, (ids < low) | (ids > high))}. "
+    raise _out_of_range(name, ids, (ids < low) | (ids > high), low, high)
+
+
+def _check_columns(name: str, ids: Array, column_rows: tuple[int | None, ...]) -> None:
+    rows = np.array([each or 0 for each in column_rows])
+    wrong = ((ids < 0) | (ids >= rows)) & (rows > 0)
+    if wrong.any():
+        raise _out_of_range(name, ids, wrong, 0, rows[np.argmax(wrong) % len(rows)] - 1)
+
+
+def _out_of_range(name: str, ids: Array, wrong: Array, low: int, high: int) -> InputError:
+    return InputError(
+        f"input {name!r} has an id out of range: {_describe_first(name, ids, wrong)}. "
         f"Valid ids are {low} to {high} (a table of {high + 1} rows)"
     )
 

@@ -14,7 +14,8 @@ def synthetic_batch(
 ) -> Batch:
     """A batch with each axis at its `opt` size, or at the one in `sizes`.
 
-    `positive` is for models that take a logarithm or divide by a count: no float or count is then zero or less.
+    `positive` is for models that take a logarithm or divide by a count: no float, count or bag's length is then
+    zero or less.
     """
     rng = np.random.default_rng(seed)
     lengths = {name: axis.opt for name, axis in signature.axes.items()} | dict(sizes or {})
@@ -30,7 +31,7 @@ def synthetic_batch(
 
     return {
         spec.name: np.asarray(
-            _offsets(rng, spec, shape(spec)[0], shape(cuts[spec.name])[0])
+            _offsets(rng, spec, shape(spec)[0], shape(cuts[spec.name])[0], positive)
             if spec.name in cuts
             else _values(rng, spec, shape(spec), positive),
             spec.dtype,
@@ -41,7 +42,12 @@ def synthetic_batch(
 
 def _values(rng: np.random.Generator, spec: TensorSpec, shape: tuple[int, ...], positive: bool) -> Array:
     if spec.smallest_table is not None:
-        return rng.integers(0, min(spec.smallest_table, np.iinfo(spec.dtype).max), shape)
+        rows = np.array(
+            [each or spec.smallest_table for each in spec.column_rows or ()] or spec.smallest_table
+        )
+        return rng.integers(
+            0, np.minimum(rows, np.iinfo(spec.dtype).max) if "int" in spec.dtype else 2, shape
+        )
     if "mask" in spec.name.lower() and len(shape) >= 2:
         return _padding_mask(rng, shape)
     if np.dtype(spec.dtype).kind == "f":
@@ -57,8 +63,9 @@ def _padding_mask(rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
     return np.where(rng.random((*shape[:-1], 1)) < 0.25, mask[..., ::-1], mask)
 
 
-def _offsets(rng: np.random.Generator, spec: TensorSpec, length: int, ids: int) -> Array:
-    offsets = np.sort(rng.integers(0, ids + 1, length))
+def _offsets(rng: np.random.Generator, spec: TensorSpec, length: int, ids: int, even: bool) -> Array:
+    bags = max(1, length - spec.last_offset)
+    offsets = np.arange(length) * ids // bags if even else np.sort(rng.integers(0, ids + 1, length))
     offsets[:1] = 0
     if spec.last_offset:
         offsets[-1:] = ids

@@ -1,5 +1,10 @@
+import shutil
+
 import pytest
 from hypothesis import settings
+
+import tensorsmith
+from tests.towers import write_tower
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -10,3 +15,16 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TENSORSMITH_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session")
+def compiled_tower(tmp_path_factory, private_cache):
+    folder = tmp_path_factory.mktemp("tower")
+    tensorsmith.compile(write_tower(folder, targets=["cpu", "onnx"]), folder / "artifact")
+    return folder
+
+
+@pytest.fixture
+def artifact(compiled_tower, tmp_path):
+    """A lossless artifact with both targets, in a copy of its recipe's folder that the test may change."""
+    return shutil.copytree(compiled_tower, tmp_path / "tower") / "artifact"

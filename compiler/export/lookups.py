@@ -19,6 +19,7 @@ from tensorsmith.dialect.embedding_bag import Lookup, Pooling
 from tensorsmith.errors import ModelError
 from tensorsmith.graph.builder import ALIASES, MODULE, Builder, remove, replace, required
 from tensorsmith.graph.tensors import RowTensor
+from tensorsmith.passes.recognise.ids import source_inputs
 
 MARKER_DOMAIN = "tensorsmith.export"
 PAST_ANY_TABLE = 2**40
@@ -103,6 +104,7 @@ def _read(node: ir.Node) -> Lookup:
         name="",
         table=table,
         ids=ids,
+        source=source_inputs(ids),
         dim=node.attributes["dim"].as_int(),
         pooling=cast(Pooling, node.attributes["pooling"].as_string()),
         offsets=rest.pop(0) if node.attributes["offsets"].as_int() else None,

@@ -15,6 +15,7 @@ from tensorsmith.errors import ModelError
 from tensorsmith.graph.checking import skeleton
 from tensorsmith.graph.files import weight_bytes
 from tensorsmith.graph.tensors import FileTensor
+from tensorsmith.runtime.executor import EXACT
 from tensorsmith.runtime.threads import usable_cpus
 from tensorsmith.signature import Batch
 
@@ -23,13 +24,6 @@ PROVIDERS = ["CPUExecutionProvider"]
 HUGE_BYTES = 1 << 30
 HUGE_MATRIX_BYTES = 1 << 27
 """Above these, for all weights and for one product's, ONNX Runtime is kept from making rearranged copies."""
-
-EXACT = {
-    "session.disable_quant_qdq": "1",
-    "session.qdq_matmulnbits_accuracy_level": "1",
-    "session.x64quantprecision": "1",
-}
-"""Without these, ONNX Runtime rounds or saturates where a quantized model does not ask for it."""
 
 
 class Reference:

@@ -76,7 +76,9 @@ def _with_nan(answers: Batch) -> list[str]:
 
 def _synthetic_batches(source: Source, signature: Signature) -> list[Batch]:
     try:
-        positive = bool(_with_nan(source.run(synthetic_batch(signature))))
+        positive = not all(
+            np.isfinite(each).all() for each in source.run(synthetic_batch(signature)).values()
+        )
     except ModelError as error:
         positive = True
         try:

@@ -17,6 +17,7 @@ from tensorsmith.passes.fuse import (
     conv_bias,
     gelu,
     heads,
+    lookup_concat,
     lookups,
     norm_affine,
     norms,
@@ -48,6 +49,7 @@ FUSIONS: tuple[Callable[[Editor], None], ...] = (
     at_each_node("residual into linear layer", residual.fuse),
     at_each_node("activation into linear layer", activation.fuse),
     lookups.merge,
+    at_each_node("concatenation into lookups", lookup_concat.fuse),
 )
 MOST_ROUNDS = 10
 """One fusion can make way for another. Real models settle in two or three rounds."""

@@ -47,11 +47,15 @@ def _reads(node: ir.Node) -> Iterator[ir.Value]:
 
 def _rewrite(editor: Editor, group: list[ir.Node]) -> None:
     wanted = [
-        (value, lookup)
+        (value, lookups)
         for node in group
-        for value, lookup in zip(node.outputs, embedding_bag.read(node), strict=True)
+        for value, lookups in zip(
+            node.outputs, embedding_bag.by_output(embedding_bag.read(node)), strict=True
+        )
         if is_read(value)
     ]
-    outputs = embedding_bag.write(Builder.before(group[0]), [lookup for _, lookup in wanted])
+    outputs = embedding_bag.write(
+        Builder.before(group[0]), [each for _, lookups in wanted for each in lookups]
+    )
     for (old, _), new in zip(wanted, outputs, strict=True):
         editor.replace(old, new)

@@ -19,12 +19,9 @@ POOLINGS: dict[str, Pooling] = {"ReduceSum": "sum", "ReduceMean": "mean", "Reduc
 @dataclass(frozen=True)
 class Match:
     node: ir.Node
+    lookup: Lookup
     rows: ir.Value
     weights: ir.Value | None = None
-
-    @property
-    def lookup(self) -> Lookup:
-        return embedding_bag.read(self.node)[self.node.outputs.index(self.rows)]
 
 
 def fuse(editor: Editor, node: ir.Node) -> bool:
@@ -38,12 +35,10 @@ def _match(reduced: ir.Value) -> Match | None:
     product = producer(reduced, "Mul")
     for rows, weights in either_order(product) if product else [(reduced, None)]:
         node = rows.producer()
-        if (
-            node
-            and embedding_bag.matches(node)
-            and (found := Match(node, rows, weights)).lookup.pooling == "none"
-        ):
-            return found
+        if node and embedding_bag.matches(node):
+            lookup, *beside = embedding_bag.by_output(embedding_bag.read(node))[node.outputs.index(rows)]
+            if lookup.pooling == "none" and not beside:
+                return Match(node, lookup, rows, weights)
     return None
 
 

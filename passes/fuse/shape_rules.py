@@ -30,7 +30,8 @@ def has_subgraph(node: ir.Node) -> bool:
 def infer(sizes: Sizes, node: ir.Node) -> list[Partial | None] | None:
     """A shape for each output, or None where there is no rule."""
     if embedding_bag.matches(node):
-        return [_looked_up(sizes, lookup) for lookup in embedding_bag.read(node)]
+        groups = embedding_bag.by_output(embedding_bag.read(node))
+        return [_looked_up(sizes, group[0], sum(each.dim for each in group)) for group in groups]
     if swiglu.matches(node):
         return [sizes.of(required(node, 0))]
     if linear.matches(node):
@@ -41,12 +42,12 @@ def infer(sizes: Sizes, node: ir.Node) -> list[Partial | None] | None:
     return None if found is None else [found]
 
 
-def _looked_up(sizes: Sizes, lookup: embedding_bag.Lookup) -> Partial | None:
+def _looked_up(sizes: Sizes, lookup: embedding_bag.Lookup, width: int) -> Partial | None:
     if lookup.offsets is not None:
         offsets = sizes.of(lookup.offsets)
-        return offsets[0] if offsets and not lookup.last_offset else None, lookup.dim
+        return offsets[0] if offsets and not lookup.last_offset else None, width
     ids = sizes.of(lookup.ids)
-    return None if ids is None else (*(ids if lookup.pooling == "none" else ids[:-1]), lookup.dim)
+    return None if ids is None else (*(ids if lookup.pooling == "none" else ids[:-1]), width)
 
 
 def _standard(sizes: Sizes, node: ir.Node) -> Partial | None:

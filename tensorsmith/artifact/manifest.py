@@ -27,6 +27,16 @@ class FileRecord:
 
 
 @dataclass(frozen=True)
+class TableRecord:
+    """Where an embedding table lies in a model's data file, for a runtime that wants to hold it itself."""
+
+    name: str
+    dtype: str
+    shape: list[int]
+    offset: int
+
+
+@dataclass(frozen=True)
 class TargetRecord:
     model: str
     """The file to load, relative to the artifact."""
@@ -34,6 +44,11 @@ class TargetRecord:
     """The version of each operator set that the model uses. `tensorsmith` stands for our native kernels."""
     prepack: bool = True
     """Whether ONNX Runtime may keep its own repacked copy of float weights."""
+    fold_constants: bool = True
+    """Whether ONNX Runtime may fold constants at load."""
+    checked_inputs: list[str] = field(default_factory=list)
+    """Ids that the native kernel reads as they are and checks itself."""
+    tables: list[TableRecord] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -134,6 +149,8 @@ def _parse(content: dict[str, Any]) -> Manifest:
     del content["format_version"]
     axes = {name: Axis(**axis) for name, axis in content.pop("axes").items()}
     content["signature"] = Signature(specs("inputs"), specs("outputs"), axes, content.pop("independent_rows"))
+    for target in content["targets"].values():
+        target["tables"] = [TableRecord(**table) for table in target["tables"]]
     for key, record in (("targets", TargetRecord), ("files", FileRecord), ("incoming", FileRecord)):
         content[key] = {name: record(**entry) for name, entry in content[key].items()}
     manifest = Manifest(**content)

@@ -1,9 +1,9 @@
-"""`EmbeddingBag`: one or more table lookups, each pooled or not, with one float32 output each.
+"""`EmbeddingBag`: one or more table lookups, each pooled or not, with float32 outputs.
 
 Its inputs are each lookup's table, ids, then offsets and weights where it has them. Its integer attributes
-are lists with one entry for each lookup: `dims`, `padding`, `has_offsets`, `last_offset` and `has_weights`.
-A native kernel cannot read a list of strings, so lookup N has its own `name_N`, `format_N`, `pooling_N` and
-`source_N`.
+are lists with one entry for each lookup: `dims`, `padding`, `has_offsets`, `last_offset`, `has_weights` and
+`beside_previous`. A native kernel cannot read a list of strings, so lookup N has its own `name_N`, `format_N`,
+`pooling_N` and `source_N`.
 """
 
 from __future__ import annotations
@@ -51,6 +51,8 @@ class Lookup:
     """An id that pooling leaves out and does not count, or -1."""
     source: str = ""
     """The model's inputs that the ids come from, for error messages."""
+    beside_previous: bool = False
+    """It has no output of its own: its result extends the previous lookup's along the last axis."""
 
     @property
     def rows(self) -> int:
@@ -82,9 +84,20 @@ def read(node: ir.Node) -> list[Lookup]:
             last_offset=bool(ints("last_offset")[i]),
             padding=ints("padding")[i],
             source=text("source", i),
+            beside_previous=bool(ints("beside_previous")[i]),
         )
         for i, dim in enumerate(ints("dims"))
     ]
+
+
+def by_output(lookups: Sequence[Lookup]) -> list[list[Lookup]]:
+    """The lookups that make up each output, from left to right."""
+    outputs: list[list[Lookup]] = []
+    for lookup in lookups:
+        if not lookup.beside_previous:
+            outputs.append([])
+        outputs[-1].append(lookup)
+    return outputs
 
 
 def write(build: Builder, lookups: Sequence[Lookup]) -> Sequence[ir.Value]:
@@ -100,29 +113,32 @@ def write(build: Builder, lookups: Sequence[Lookup]) -> Sequence[ir.Value]:
         "has_offsets": [int(each.offsets is not None) for each in lookups],
         "last_offset": [int(each.last_offset) for each in lookups],
         "has_weights": [int(each.weights is not None) for each in lookups],
+        "beside_previous": [int(each.beside_previous) for each in lookups],
     }
     for i, each in enumerate(lookups):
         texts = {"name": each.name, "format": each.format, "pooling": each.pooling, "source": each.source}
         attributes.update({f"{key}_{i}": text for key, text in texts.items()})
-    node = build.node(OP_TYPE, inputs, attributes, domain=DOMAIN, outputs=len(lookups))
-    for lookup, output in zip(lookups, node.outputs, strict=True):
+    groups = by_output(lookups)
+    node = build.node(OP_TYPE, inputs, attributes, domain=DOMAIN, outputs=len(groups))
+    for group, output in zip(groups, node.outputs, strict=True):
         output.dtype = ir.DataType.FLOAT
-        output.shape = _output_shape(lookup)
+        output.shape = _output_shape(group[0], sum(lookup.dim for lookup in group))
     return node.outputs
 
 
-def _output_shape(lookup: Lookup) -> ir.Shape | None:
+def _output_shape(lookup: Lookup, width: int) -> ir.Shape | None:
     if lookup.offsets is not None:
         known = lookup.offsets.shape is not None and not lookup.last_offset
-        return ir.Shape([lookup.offsets.shape[0] if known and lookup.offsets.shape else None, lookup.dim])
+        return ir.Shape([lookup.offsets.shape[0] if known and lookup.offsets.shape else None, width])
     if lookup.ids.shape is None:
         return None
     leading = lookup.ids.shape.dims
-    return ir.Shape([*(leading if lookup.pooling == "none" else leading[:-1]), lookup.dim])
+    return ir.Shape([*(leading if lookup.pooling == "none" else leading[:-1]), width])
 
 
 def define(build: Builder, node: ir.Node) -> list[ir.Value]:
-    return [_define_lookup(build, lookup) for lookup in read(node)]
+    results = [[_define_lookup(build, lookup) for lookup in group] for group in by_output(read(node))]
+    return [parts[0] if len(parts) == 1 else build.Concat(*parts, axis=-1) for parts in results]
 
 
 def _define_lookup(build: Builder, lookup: Lookup) -> ir.Value:

@@ -24,6 +24,7 @@ struct Job {
   const int64_t* starts;  // `bags + 1` positions, or null if every bag holds `bag_size` ids.
   int64_t bag_size;
   float* output;
+  int64_t output_stride;  // More than `dim` where lookups stand side by side in one output.
 
   int64_t start(int64_t bag) const { return starts ? starts[bag] : bag * bag_size; }
   int64_t id(int64_t position) const {

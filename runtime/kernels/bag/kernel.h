@@ -8,8 +8,8 @@ namespace {
 
 // A smaller table stays in the cache, where prefetching only costs time.
 constexpr int64_t kCachedTableBytes = 256 << 10;
-// How far prefetching runs ahead of pooling.
-constexpr int64_t kBytesAhead = 2048, kFewestRowsAhead = 2, kMostRowsAhead = 24;
+// How far prefetching whole rows runs ahead of pooling. A row's first line is asked for twice as early.
+constexpr int64_t kBytesAhead = 1024, kFewestRowsAhead = 2, kMostRowsAhead = 12;
 
 template <class V, Format kFormat, bool kMax>
 class Pooler {
@@ -23,10 +23,10 @@ class Pooler {
 
   TENSORSMITH_INLINE bool pool(int64_t first, int64_t last) {
     if (job_.rows * job_.row_bytes > kCachedTableBytes) {
-      const int64_t ahead = std::clamp(kBytesAhead / job_.row_bytes, kFewestRowsAhead, kMostRowsAhead);
+      ahead_ = std::clamp(kBytesAhead / job_.row_bytes, kFewestRowsAhead, kMostRowsAhead);
       next_fetch_ = job_.start(first);
       last_fetch_ = job_.start(last);
-      for (int64_t row = 0; row < ahead; ++row) fetch_next();
+      for (int64_t row = 0; row < ahead_; ++row) fetch_next();
     }
     for (int64_t bag = first; bag < last; ++bag) {
       int64_t column = 0;
@@ -37,10 +37,15 @@ class Pooler {
     return true;
   }
 
+  uint64_t row_at(int64_t position) const {
+    return static_cast<uint64_t>(job_.id(position)) * job_.row_bytes;
+  }
+
   // Runs on across bags. The id is not checked yet, which does a prefetch no harm.
   TENSORSMITH_INLINE void fetch_next() {
     if (next_fetch_ >= last_fetch_) return;
-    const uint64_t row = static_cast<uint64_t>(job_.id(next_fetch_++)) * job_.row_bytes;
+    if (next_fetch_ + ahead_ < last_fetch_) prefetch(job_.table, row_at(next_fetch_ + ahead_));
+    const uint64_t row = row_at(next_fetch_++);
     for (int64_t byte = 0; byte < job_.row_bytes; byte += kCacheLine) prefetch(job_.table, row + byte);
     prefetch(job_.table, row + job_.row_bytes - 1);
   }
@@ -87,7 +92,7 @@ class Pooler {
       }
     }
 
-    float* output = job_.output + bag * job_.dim + column;
+    float* output = job_.output + bag * job_.output_stride + column;
     TENSORSMITH_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       Floats result = kMax ? pooled[v] : pooled[v] + biases;
@@ -100,7 +105,7 @@ class Pooler {
 
   // A copy, so that the compiler knows that stores to the output leave it alone.
   const Job job_;
-  int64_t next_fetch_ = 0, last_fetch_ = 0;
+  int64_t ahead_ = 0, next_fetch_ = 0, last_fetch_ = 0;
 };
 
 template <class V, Format kFormat>

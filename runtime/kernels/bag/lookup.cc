@@ -41,16 +41,17 @@ ort::Shape index_of(int64_t position, const ort::Shape& shape) {
 }  // namespace
 
 std::vector<Lookup> Lookup::read_all(const ort::Node& node) {
-  std::vector<Lookup> lookups(node.output_count());
+  std::vector<Lookup> lookups(node.integers("dims").size());
   auto list = [&](const std::string& name) {
     std::vector<int64_t> values = node.integers(name);
-    if (values.size() != lookups.size()) ort::refuse_node(name + " must have an entry for each output");
+    if (values.size() != lookups.size()) ort::refuse_node(name + " must have an entry for each lookup");
     return values;
   };
   const auto dims = list("dims"), padding = list("padding"), has_offsets = list("has_offsets"),
-             last_offset = list("last_offset"), has_weights = list("has_weights");
+             last_offset = list("last_offset"), has_weights = list("has_weights"),
+             beside_previous = list("beside_previous");
 
-  size_t inputs = 0;
+  size_t inputs = 0, outputs = 0;
   for (size_t i = 0; i < lookups.size(); ++i) {
     const std::string suffix = "_" + to_string(i);
     Lookup& lookup = lookups[i];
@@ -65,7 +66,8 @@ std::vector<Lookup> Lookup::read_all(const ort::Node& node) {
     lookup.last_offset_ = last_offset[i];
     lookup.has_weights_ = has_weights[i];
     lookup.first_input_ = inputs;
-    lookup.output_ = i;
+    lookup.beside_previous_ = i > 0 && beside_previous[i];
+    outputs += !lookup.beside_previous_;
     inputs += 2 + lookup.has_offsets_ + lookup.has_weights_;
 
     const std::string table = "table '" + lookup.name_ + "' ";
@@ -79,10 +81,11 @@ std::vector<Lookup> Lookup::read_all(const ort::Node& node) {
     if (lookup.has_offsets_) lookup.offsets_name_ = node.input_name(lookup.first_input_ + 2);
   }
   if (inputs != node.input_count()) ort::refuse_node("EmbeddingBag has inputs that no lookup reads");
+  if (outputs != node.output_count()) ort::refuse_node("EmbeddingBag's outputs do not match its lookups");
   return lookups;
 }
 
-Job Lookup::prepare(const ort::Call& call, std::vector<int64_t>& starts) const {
+Job Lookup::prepare(const ort::Call& call, std::vector<int64_t>& starts, ort::Shape& shape) const {
   Job job{};
   job.pooling = pooling_;
   job.padding = padding_;
@@ -100,7 +103,7 @@ Job Lookup::prepare(const ort::Call& call, std::vector<int64_t>& starts) const {
     job.weights = weights.as<float>();
   }
 
-  ort::Shape shape = ids.shape;
+  shape = ids.shape;
   if (has_offsets_) {
     if (shape.size() != 1)
       refuse("ids of shape " + ort::to_text(shape), "with offsets, they must have one axis");
@@ -116,8 +119,6 @@ Job Lookup::prepare(const ort::Call& call, std::vector<int64_t>& starts) const {
   }
   job.bags = 1;
   for (int64_t size : shape) job.bags *= size;
-  shape.push_back(dim_);
-  job.output = call.output(output_, shape);
   return job;
 }
 

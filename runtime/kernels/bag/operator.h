@@ -17,6 +17,9 @@ class Operator {
   void run(const ort::Call& call) const;
 
  private:
+  // Checks the call's arrays and makes its outputs. The jobs point into `starts`.
+  std::vector<Job> prepare(const ort::Call& call, std::vector<std::vector<int64_t>>& starts) const;
+
   Kernels kernels_;
   std::vector<Lookup> lookups_;
 };

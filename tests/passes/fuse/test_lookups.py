@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from tensorsmith.dialect import embedding_bag
 from tests.passes.fuse.fusing import USES, Net, fused
 
 POOLING = "lookup with pooling"
@@ -89,3 +90,29 @@ def test_a_lookup_that_depends_on_another_stays_apart(nested):
     chosen = g.lookup(g.ArgMax(g.branch(first) if nested else first, axis=-1), name="chosen")
     result = fused(g, x=chosen, y=g.lookup(ids(g, "b"), name="b"))
     assert [[lookup.name for lookup in bag] for bag in result.bags] == [["a", "b"], ["chosen"]]
+
+
+@pytest.mark.parametrize("axis", [1, -1])
+def test_lookups_write_side_by_side_where_they_are_concatenated(axis):
+    g = Net()
+    a, b, c, d, e = (g.lookup(ids(g, name), 3 + n, name, pooling="sum") for n, name in enumerate("abcde"))
+    result = fused(g, y=g.Concat(d, a, g.fed("x", ["batch", 2]), b, e, axis=axis), z=c)
+    assert result.ops == ["EmbeddingBag", "Concat"]
+    outputs = [[lookup.name for lookup in output] for output in embedding_bag.by_output(result.bags[0])]
+    assert sorted(outputs) == [["b", "e"], ["c"], ["d", "a"]]
+
+
+def test_a_sum_over_concatenated_rows_is_not_taken_for_one_lookups():
+    g = Net()
+    joined = g.Concat(g.lookup(ids(g, "a"), 3, "a"), g.lookup(ids(g, "b"), 4, "b"), axis=2)
+    assert fused(g, y=g.ReduceSum(joined, g.ints(1))).ops == ["EmbeddingBag", "ReduceSum"]
+
+
+@pytest.mark.parametrize("miss", ["axis", "twice", *USES])
+def test_other_concatenations_stay(miss):
+    g = Net()
+    a, b = (g.lookup(ids(g, name), 4, name) for name in "ab")
+    y = g.Concat(a, b, *[a] * (miss == "twice"), axis=int(miss != "axis") + 1)
+    result = fused(g, y=y, **({"z": g.also(miss, a)} if miss in USES else {}))
+    assert result.counts["Concat"] == 1
+    assert not any(lookup.beside_previous for lookup in result.bags[0])

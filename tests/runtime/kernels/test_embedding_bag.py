@@ -182,3 +182,33 @@ def test_a_table_that_does_not_fit_its_format_is_refused():
     lookup = Lookup("t", g.named("t", np.zeros((4, 8), np.uint8)), g.input("ids", [1], np.int64), 8, "int8")
     with pytest.raises(Exception, match="type and width of its format"):
         open_native(g.finish(y=embedding_bag.write(g, [lookup])[0]))({"ids": np.array([3])})
+
+
+@pytest.mark.usefixtures("each_path")
+@pytest.mark.parametrize("rows", [0, 1, 900])
+def test_lookups_side_by_side(rows):
+    rng, g = np.random.default_rng(0), Sketch()
+    lookups = [
+        Lookup(
+            format,
+            g.named(format, random_table(rng, format, dim)),
+            g.input(f"{format} ids", [f"{format} rows", 3], np.int64),
+            dim,
+            format,
+            "mean",
+            beside_previous=beside,
+        )
+        for format, dim, beside in [
+            ("int4", 5, False),
+            ("int8", 64, True),
+            ("fp16", 3, True),
+            ("fp32", 9, False),
+        ]
+    ]
+    model = g.finish(**dict(zip("yz", embedding_bag.write(g, lookups), strict=True)))
+    feeds = {each.ids.name: rng.integers(0, ROWS, (rows, 3)) for each in lookups}
+    run = open_native(model, 2)
+    for name, expected in run_standard(model, feeds).items():
+        np.testing.assert_allclose(run(feeds)[name], expected, atol=2e-5, strict=True)
+    with pytest.raises(Exception, match=rf"table 'fp16' got ids for \[{rows + 1}\] rows"):
+        run(feeds | {"fp16 ids": np.zeros((rows + 1, 3), np.int64)})

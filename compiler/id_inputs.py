@@ -1,0 +1,99 @@
+"""Follows each lookup back to the model's inputs, to learn their valid ids and which offsets cut them."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from tensorsmith.dialect import embedding_bag
+from tensorsmith.dialect.embedding_bag import Lookup
+from tensorsmith.graph.builder import operand, required
+from tensorsmith.passes.recognise.constants import constant, producer
+from tensorsmith.passes.recognise.ids import origins
+from tensorsmith.signature import TensorSpec
+
+KEEPS_SHAPE = ("Identity", "Cast")
+KEEPS_EVERY_ELEMENT = (*KEEPS_SHAPE, "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand")
+
+Specs = dict[ir.Value, TensorSpec]
+
+
+def mark_lookups(model: ir.Model, specs: Specs) -> tuple[TensorSpec, ...]:
+    """`specs`, which has an entry for each input, with all that the lookups tell about them."""
+    specs = dict(specs)
+    for node in filter(embedding_bag.matches, model.graph):
+        for lookup in embedding_bag.read(node):
+            _mark_range(specs, lookup)
+            _mark_offsets(specs, lookup)
+    return tuple(specs.values())
+
+
+def _mark_range(specs: Specs, lookup: Lookup) -> None:
+    def fewest(rows: int | None) -> int:
+        return min(lookup.rows, rows or lookup.rows)
+
+    for value in specs.keys() & origins(lookup.ids):
+        specs[value] = replace(specs[value], smallest_table=fewest(specs[value].smallest_table))
+    ids = _behind(lookup.ids, KEEPS_EVERY_ELEMENT)
+    if _is_integer_input(specs, ids):
+        known = specs[ids].id_range
+        specs[ids] = replace(specs[ids], id_range=(0, fewest(known[1] + 1 if known else None) - 1))
+    elif node := producer(ids, "Gather", "Slice", "Split"):
+        whole = _behind(required(node, 0), KEEPS_SHAPE)
+        if not _is_integer_input(specs, whole) or not isinstance(width := specs[whole].shape[-1], int):
+            return
+        if columns := _columns(node, ids, len(specs[whole].shape), width):
+            rows = specs[whole].column_rows or (None,) * width
+            marked = tuple(fewest(each) if column in columns else each for column, each in enumerate(rows))
+            specs[whole] = replace(specs[whole], column_rows=marked)
+
+
+def _columns(node: ir.Node, part: ir.Value, rank: int, width: int) -> set[int]:
+    """The columns of the last axis that `part` is, if it is whole columns and they are constant."""
+    every, last = np.arange(width), (-1, rank - 1)
+    first, second, axes, steps = (constant(operand(node, index)) for index in range(1, 5))
+    if node.op_type == "Slice":
+        if first is None or second is None or axes is None or axes.tolist() not in ([-1], [rank - 1]):
+            return set()
+        plain = operand(node, 4) is None or (steps is not None and steps.tolist() == [1])
+        return set(every[first.item() : second.item()].tolist()) if plain else set()
+    if node.attributes.get_int("axis", 0) not in last or (first is None and operand(node, 1) is not None):
+        return set()
+    if node.op_type == "Gather":
+        return set() if first is None else set((first.ravel() % width).tolist())
+    sizes = [-(-width // len(node.outputs))] * len(node.outputs) if first is None else first
+    return set(np.split(every, np.cumsum(sizes))[node.outputs.index(part)].tolist())
+
+
+def _mark_offsets(specs: Specs, lookup: Lookup) -> None:
+    if lookup.offsets is None:
+        return
+    offsets = _behind(lookup.offsets, KEEPS_EVERY_ELEMENT)
+    if not _is_integer_input(specs, offsets) or len(specs[offsets].shape) != 1:
+        return
+    for flat in filter(None, (lookup.ids, lookup.weights)):
+        for value in _inputs_along(specs, flat):
+            if len(specs[value].shape) == 1 and value is not offsets:
+                specs[value] = replace(specs[value], offsets=offsets.name)
+                specs[offsets] = replace(specs[offsets], last_offset=lookup.last_offset)
+
+
+def _inputs_along(specs: Specs, flat: ir.Value) -> list[ir.Value]:
+    """The input that `flat` is or, where it is computed (hashed ids, say), those along the same named axis."""
+    if (origin := _behind(flat, KEEPS_EVERY_ELEMENT)) in specs:
+        return [origin]
+    if flat.shape is None or flat.shape.is_static() or flat.shape.has_unknown_dim():
+        return []
+    return [value for value in specs if value.shape == flat.shape]
+
+
+def _behind(value: ir.Value, op_types: tuple[str, ...]) -> ir.Value:
+    while node := producer(value, *op_types):
+        value = required(node, 0)
+    return value
+
+
+def _is_integer_input(specs: Specs, value: ir.Value) -> bool:
+    return value in specs and np.dtype(specs[value].dtype).kind in "iu"

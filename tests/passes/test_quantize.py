@@ -1,0 +1,122 @@
+import numpy as np
+import pytest
+
+from tensorsmith.compiler.trial import trial_engine
+from tensorsmith.dialect import linear
+from tensorsmith.dialect.linear import Linear, Part
+from tensorsmith.graph.files import weight_bytes
+from tensorsmith.passes.quantize import Quantize
+from tensorsmith.passes.quantize.plan import WeightPlan
+from tensorsmith.passes.quantize.smoothing import InputProfile
+from tests.graphs import Sketch, run_standard
+from tests.onnx_files import normal
+
+
+def layers(**weights):
+    """Layers side by side on one input. Those given the same array share their weight."""
+    g = Sketch()
+    inputs = next(iter(weights.values())).shape[1]
+    x = g.input("x", ["batch", inputs])
+    values = {}
+    for name, weight in weights.items():
+        values[id(weight)] = values.get(id(weight)) or g.named(f"{name}.weight", weight)
+    return g.finish(
+        **{
+            n: linear.write(g, Linear(x, values[id(w)], (Part(n, len(w)),), inputs))
+            for n, w in weights.items()
+        }
+    )
+
+
+def quantize(model, *plan, profiles=None, **options):
+    narrowing = Quantize(WeightPlan(*plan, **options), from_onnx=False)
+    narrowing.profiles = profiles or {}
+    return narrowing(model).model, narrowing.log
+
+
+def error(found, exact):
+    return np.linalg.norm(found - exact) / np.linalg.norm(exact)
+
+
+@pytest.fixture(params=["cpu", "onnx"])
+def run(request, tmp_path):
+    def run(model, x):
+        with trial_engine(model, tmp_path, request.param) as engine:
+            return engine.run({"x": x})["a"]
+
+    return run
+
+
+@pytest.mark.parametrize("activations", ["float", "auto", "int8"])
+@pytest.mark.parametrize(
+    ("format", "limit", "bytes_each"), [("fp16", 4e-4, 2), ("int8", 0.015, 1.03), ("int4", 0.11, 0.58)]
+)
+def test_error_and_size_with_a_short_last_block(run, format, limit, bytes_each, activations):
+    weight, x = normal(45, 301), normal(9, 301)
+    model, _ = quantize(layers(a=weight), format, activations)
+    assert 0 < error(run(model, x), x @ weight.T) < limit
+    assert weight_bytes(model) <= bytes_each * weight.size
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_largest_products_do_not_saturate(run, sign):
+    weight, x = np.full((5, 256), sign, np.float32), np.array([[1], [-1]], np.float32).repeat(256, 1)
+    assert error(run(quantize(layers(a=weight), "int8", "int8")[0], x), x @ weight.T) < 0.02
+
+
+@pytest.mark.parametrize("format", ["int8", "int4"])
+@pytest.mark.parametrize("factor", [1e-12, 1e12])
+def test_zero_rows_and_extreme_weights_stay_finite(run, format, factor):
+    weight, x = normal(6, 70) * np.float32(factor), normal(4, 70)
+    weight[2] = x[1] = 0
+    found = run(quantize(layers(a=weight), format, "int8")[0], x)
+    assert error(found.astype(np.float64), x.astype(np.float64) @ weight.T) < 0.15
+    assert not found[:, 2].any()
+
+
+def test_a_row_does_not_depend_on_a_loud_neighbour(run):
+    model, x = quantize(layers(a=normal(20, 70)), "int8", "int8")[0], normal(3, 70)
+    loud = np.concatenate([x, 1e6 * x])
+    np.testing.assert_allclose(run(model, loud)[:3], run(model, x), atol=1e-4)
+
+
+def test_smoothing_lets_activations_survive_outlying_channels(run):
+    loudness = np.where(np.arange(256) % 50 == 7, 300, 1).astype(np.float32)
+    weight, seen, x = normal(40, 256) / loudness, normal(200, 256) * loudness, normal(30, 256) * loudness
+    plain, _ = quantize(layers(a=weight), "int8", "int8")
+    profiles = {"a": InputProfile(np.abs(seen).max(0), seen)}
+    smoothed, log = quantize(layers(a=weight), "int8", "int8", profiles=profiles)
+    assert error(run(smoothed, x), x @ weight.T) < 0.02 < 0.3 < error(run(plain, x), x @ weight.T)
+    assert log.applied["smoothed layers"] == 1
+
+
+@pytest.mark.parametrize(("format", "value", "reason"), [("fp16", 1e5, "overflows"), ("int8", np.nan, "NaN")])
+def test_a_layer_that_does_not_fit_is_kept_wider(format, value, reason):
+    weight = normal(4, 20)
+    weight[1, 3] = value
+    _, log = quantize(layers(a=weight, b=normal(5, 20)), format)
+    assert [entry.precision for entry in log.stored] == ["fp32", format]
+    assert (log.declined[0].where, reason in log.declined[0].reason) == ("a", True)
+
+
+def test_skip_beats_names_and_names_beat_globs():
+    plan = WeightPlan("int4", skip=["head"], layers={"block.1.q": "fp16", "block.*": "int8", "head*": "int8"})
+    names = ["block.1.q", "block.1.k", "head.out", "header", "stem"]
+    assert list(map(plan.precision_of, names)) == ["fp16", "int8", "fp32", "int8", "int4"]
+
+
+def test_a_tied_weight_is_still_stored_once():
+    weight = normal(64, 128)
+    model, log = quantize(layers(a=weight, b=weight), "int8")
+    assert weight_bytes(model) == 64 * 130
+    assert [entry.name for entry in log.stored] == ["a + b"]
+
+
+@pytest.mark.parametrize(("format", "limit"), [("fp16", 1e-3), ("int8", 0.01), ("int4", 0.12)])
+def test_convolutions_are_stored_narrow(format, limit):
+    g = Sketch()
+    model = g.finish(y=g.Conv(g.input("x", [2, 5, 6, 6]), g.named("conv.weight", normal(7, 5, 3, 3))))
+    narrowed, log = quantize(model, format)
+    feeds = {"x": normal(2, 5, 6, 6)}
+    assert 0 < error(run_standard(narrowed, feeds)["y"], run_standard(model, feeds)["y"]) < limit
+    assert (log.stored[0].name, log.stored[0].bytes_after <= 7 * 45 * 2) == ("conv", True)

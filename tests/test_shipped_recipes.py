@@ -1,0 +1,65 @@
+"""Each recipe in `recipes/` compiles as it stands, and its engine agrees with PyTorch on inputs of the test's own."""
+
+import runpy
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+import tensorsmith
+from tests.towers import read_json
+
+pytestmark = pytest.mark.slow
+
+RECIPES = Path(__file__).parent.parent / "recipes"
+
+
+def test_ranker(tmp_path):
+    folder = shutil.copytree(
+        RECIPES / "ranker", tmp_path / "ranker", ignore=shutil.ignore_patterns("generated")
+    )
+    subprocess.run([sys.executable, folder / "train.py"], check=True, capture_output=True)
+    out = tensorsmith.compile(folder / "recipe.yaml", tmp_path / "out")
+    assert read_json(out / "validation.json")["targets"]["cpu"]["figures"]["output"]["auc"]["value"] > 0.74
+    tables = next(
+        log["stored"]
+        for log in read_json(out / "manifest.json")["passes"]
+        if log["name"] == "quantize_tables"
+    )
+    assert sum(table["bytes_before"] for table in tables) > 4 * sum(table["bytes_after"] for table in tables)
+
+    model = runpy.run_path(str(folder / "model.py"))["build"]().eval()
+    model.load_state_dict(load_file(folder / "generated/weights.safetensors"))
+    batch = {
+        name: array for name, array in np.load(folder / "generated/held_out.npz").items() if name != "label"
+    }
+    expected = model(**{name: torch.from_numpy(array) for name, array in batch.items()}).detach().numpy()
+    assert np.corrcoef(tensorsmith.load(out).run(batch)["output"], expected)[0, 1] > 0.998
+
+
+def test_distilbert_with_padding_on_either_side(tmp_path):
+    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    engine = tensorsmith.load(tensorsmith.compile(RECIPES / "distilbert/recipe.yaml", tmp_path / "out"))
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(name)
+    texts = ["A joy.", "It drags, and the ending undoes what little came before it.", "Worth a look, just."]
+    for side in ("right", "left"):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side=side)
+        tokens = tokenizer(texts, padding=True, return_token_type_ids=False, return_tensors="pt")
+        found = engine.run({key: tensor.numpy() for key, tensor in tokens.items()})["logits"]
+        np.testing.assert_allclose(found, model(**tokens).logits.detach(), atol=0.15)
+
+
+def test_resnet(tmp_path):
+    out = tensorsmith.compile(RECIPES / "resnet/recipe.yaml", tmp_path / "out")
+    assert (out / "cpu/model.onnx.data").stat().st_size < 29e6
+    model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
+    coarse = torch.randn(2, 3, 7, 7, generator=torch.Generator().manual_seed(0))
+    pixels = torch.nn.functional.interpolate(coarse, 224, mode="bilinear")
+    found = tensorsmith.load(out).run({"pixel_values": pixels.numpy()})["logits"]
+    assert np.corrcoef(found.ravel(), model(pixels).logits.detach().flatten())[0, 1] > 0.99
