@@ -99,7 +99,7 @@ def _compile(file: RecipeFile, staging: Staging, progress: Progress) -> Compiled
             )
         history.apply(narrowing, progress)
 
-    targets = {}
+    targets: dict[str, TargetRecord] = {}
     for name in recipe.targets:
         with progress.stage(f"Build {name}", weight_bytes(history.model)) as advance:
             targets[name] = BUILDERS[name](history.model, staging.artifact / name, advance)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,7 @@ def load_tokenizer(files: ModelFiles) -> Any:
 def load_image_processor(files: ModelFiles) -> Any:
     if files.find("preprocessor_config.json") is None:
         return None
-    if not transformers.utils.is_vision_available():
+    if find_spec("PIL") is None:
         raise MissingExtraError("reading an image processor", "pillow", "export")
     with blaming(f"loading the image processor of {files.written}"):
         from transformers.models.auto.image_processing_auto import AutoImageProcessor

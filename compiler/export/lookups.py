@@ -50,7 +50,7 @@ class MarkLookups(TorchFunctionMode):
             call = lookup_arguments(func, args, kwargs)
         if call is None:
             return func(*args, **kwargs)
-        table, ids = call["weight"], call.get("input", call.get("indices"))
+        table, ids = call["weight"], call["input" if "input" in call else "indices"]
         offsets, weights = call.get("offsets"), call.get("per_sample_weights")
         pooling, padding = call.get("mode", "none"), call.get("padding_idx")
         last = offsets is not None and bool(call["include_last_offset"])

@@ -212,6 +212,6 @@ def _subsets(rest: list[Place]) -> Iterator[list[Place]]:
         yield from (alike[start : start + size] for start in range(len(alike) - size + 1))
     for anywhere in (False, True):
         for size in range(2, len(rest) // 2 + 1):
-            for position in [None] if anywhere else positions:
-                pool = [place for place in rest if position in (None, place[1])]
+            for axis in [None] if anywhere else positions:
+                pool = [place for place in rest if axis in (None, place[1])]
                 yield from map(list, itertools.combinations(pool, size))

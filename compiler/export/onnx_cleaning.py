@@ -80,7 +80,8 @@ def _strip_descriptions(model: ir.Model) -> None:
             tensor.raw.ClearField("doc_string")
             tensor.raw.ClearField("metadata_props")
             tensor.metadata_props.clear()
-        for described in (model, graph, *graph, *values):
+        holders: list[ir.Model | ir.Graph | ir.Node | ir.Value] = [model, graph, *graph, *values]
+        for described in holders:
             described.doc_string = None
             described.metadata_props.clear()
         for node, module in modules.items():

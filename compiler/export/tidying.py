@@ -62,7 +62,8 @@ def _keep_only_module_paths(model: ir.Model) -> None:
         node.metadata_props.clear()
         node.metadata_props[MODULE] = inner_path(scopes[-1]) if scopes else ""
         node.doc_string = None
-    for holder in (model, *model.graphs(), *_values(model)):
+    holders: list[ir.Model | ir.Graph | ir.Value] = [model, *model.graphs(), *_values(model)]
+    for holder in holders:
         holder.metadata_props.clear()
         holder.doc_string = None
 

@@ -40,7 +40,9 @@ class Blame:
     def explain(self) -> str:
         """Walks back to the last graph that passes. The step after it did the harm."""
         if any(np.isnan(array).any() for case in self.cases for array in case.expected.values()):
-            return "No pass is at fault: the source gives NaN. Check its weights, or give `data.validation` that it takes"
+            return (
+                "No pass is at fault: the source gives NaN. Check its weights, or give it `data.validation`"
+            )
         for step in reversed(self.history.steps):
             if self._passes(step.before, lossless=self.history.is_lossless(step.before)):
                 if isinstance(step.applied, LossyPass):

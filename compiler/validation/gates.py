@@ -95,7 +95,7 @@ class Judge:
             )
             raise RecipeError(problem, key=("validate", "metric"))
         if self.gates.metric and len(self._scored()) > 1:
-            problem = f"metric {self.gates.metric} reads one output. Name one of {', '.join(names)} as `validate.output`"
+            problem = f"metric {self.gates.metric} reads one output. Set `validate.output` to one of {names}"
             raise RecipeError(problem, key=("validate", "metric"))
 
     def judge(self, cases: Sequence[Case], answers: Sequence[Batch]) -> Judgement:

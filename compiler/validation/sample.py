@@ -54,7 +54,7 @@ def _cut(signature: Signature, outputs: Batch, rows: Array) -> Batch:
 
 def encode_sample(signature: Signature, cases: Sequence[Case]) -> bytes:
     """Arrays are named by position, since a tensor's own name may hold anything."""
-    arrays = {}
+    arrays: Batch = {}
     for number, case in enumerate(cases):
         arrays |= {f"{number}.input.{i}": case.inputs[spec.name] for i, spec in enumerate(signature.inputs)}
         arrays |= {

@@ -53,7 +53,7 @@ class Grid:
         rounded: Array = self.codes(rows, scales) * self.spread(scales, rows.shape[1])
         return rounded
 
-    def encode(self, matrix: ir.TensorProtocol) -> tuple[RowTensor, ir.Tensor]:
+    def encode(self, matrix: ir.TensorProtocol) -> tuple[RowTensor, ir.TensorProtocol]:
         """The weight and the scales. Only the scales are computed now."""
         height, width = dims(matrix)
         scales = _for_storage(np.concatenate([self.scales(chunk) for chunk in chunks(matrix)]))

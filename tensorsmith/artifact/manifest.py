@@ -138,12 +138,12 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def _parse(content: dict[str, Any]) -> Manifest:
+    def frozen(value: Any) -> Any:
+        return tuple(value) if isinstance(value, list) else value
+
     def specs(key: str) -> tuple[TensorSpec, ...]:
         return tuple(
-            TensorSpec(
-                **{name: tuple(value) if isinstance(value, list) else value for name, value in spec.items()}
-            )
-            for spec in content.pop(key)
+            TensorSpec(**{name: frozen(value) for name, value in spec.items()}) for spec in content.pop(key)
         )
 
     del content["format_version"]

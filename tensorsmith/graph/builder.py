@@ -102,7 +102,8 @@ def _names_in(graph: ir.Graph) -> set[str | None]:
     names: set[str | None] = set()
     for inner in (graph, *graph.subgraphs()):
         names.update(value.name for value in (*inner.inputs, *inner.initializers.values()))
-        names.update(named.name for node in inner for named in (node, *node.outputs))
+        names.update(node.name for node in inner)
+        names.update(value.name for node in inner for value in node.outputs)
     return names
 
 

@@ -137,7 +137,8 @@ def test_a_terminal_gets_progress_bars(tmp_path):
 def test_help_loads_nothing_heavy():
     code = (
         "import atexit, sys; from tensorsmith.cli import compile_main; "
-        "atexit.register(lambda: print({'numpy', 'onnxruntime', 'pydantic', 'torch'} & set(sys.modules))); compile_main()"
+        "atexit.register(lambda: print({'numpy', 'onnxruntime', 'pydantic', 'torch'} & set(sys.modules))); "
+        "compile_main()"
     )
     printed = python(code, "--help").stdout
     assert "--out" in printed

@@ -23,7 +23,8 @@ BAGS = {
     },
     "init": """
         self.bag = nn.EmbeddingBag(41, 19, mode="sum", include_last_offset=True, padding_idx=3)
-        self.norm, self.gate, self.up, self.out = nn.LayerNorm(26), nn.Linear(26, 33), nn.Linear(26, 33), nn.Linear(33, 5)
+        self.norm = nn.LayerNorm(26)
+        self.gate, self.up, self.out = nn.Linear(26, 33), nn.Linear(26, 33), nn.Linear(33, 5)
     """,
     "forward": """
         h = self.norm(torch.cat([self.bag(ids, offsets, scale), x], 1))
@@ -104,7 +105,8 @@ def test_a_branch_that_export_froze_fails_at_the_axis_limit(tmp_path, passes):
 
 
 def test_attention_takes_a_batch_of_no_rows(tmp_path):
-    forward = "h = self.a(x).unflatten(2, (2, 4)).transpose(1, 2)\nreturn F.scaled_dot_product_attention(h, h, h).sum(1)"
+    forward = "h = self.a(x).unflatten(2, (2, 4)).transpose(1, 2)\n"
+    forward += "return F.scaled_dot_product_attention(h, h, h).sum(1)"
     write_model(tmp_path, {"x": ["float32", "batch", "length", 6]}, "self.a = nn.Linear(6, 8)", forward)
     batch = {"x": floats(0, 3, 6)}
     found = tensorsmith.load(tensorsmith.compile(tmp_path / "recipe.yaml", tmp_path / "out")).run(batch)
