@@ -11,11 +11,12 @@ from tensorsmith.dialect import embedding_bag
 from tensorsmith.dialect.embedding_bag import Lookup
 from tensorsmith.graph.builder import operand, required
 from tensorsmith.passes.recognise.constants import constant, producer
-from tensorsmith.passes.recognise.ids import origins
+from tensorsmith.passes.recognise.ids import origins, source_inputs
 from tensorsmith.signature import TensorSpec
 
 KEEPS_SHAPE = ("Identity", "Cast")
 KEEPS_EVERY_ELEMENT = (*KEEPS_SHAPE, "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand")
+MAKES_OFFSETS = (*KEEPS_EVERY_ELEMENT, "CumSum", "Sub", "Pad", "Concat", "Slice", "ScatterND")
 
 Specs = dict[ir.Value, TensorSpec]
 
@@ -70,14 +71,41 @@ def _columns(node: ir.Node, part: ir.Value, rank: int, width: int) -> set[int]:
 def _mark_offsets(specs: Specs, lookup: Lookup) -> None:
     if lookup.offsets is None:
         return
-    offsets = _behind(lookup.offsets, KEEPS_EVERY_ELEMENT)
+    offsets, last, lengths = _behind(lookup.offsets, KEEPS_EVERY_ELEMENT), lookup.last_offset, False
+    if (node := producer(offsets, "Slice")) and not last and _drops_last(node):
+        offsets, last = _behind(required(node, 0), KEEPS_EVERY_ELEMENT), True
+    if offsets not in specs and (summed := _summed_input(offsets)):
+        offsets, last, lengths = summed, False, True
     if not _is_integer_input(specs, offsets) or len(specs[offsets].shape) != 1:
         return
     for flat in filter(None, (lookup.ids, lookup.weights)):
         for value in _inputs_along(specs, flat):
             if len(specs[value].shape) == 1 and value is not offsets:
                 specs[value] = replace(specs[value], offsets=offsets.name)
-                specs[offsets] = replace(specs[offsets], last_offset=lookup.last_offset)
+                specs[offsets] = replace(specs[offsets], last_offset=last, lengths=lengths)
+
+
+def _drops_last(node: ir.Node) -> bool:
+    start, end, step = (constant(operand(node, index)) for index in (1, 2, 4))
+    found = [None if each is None else each.tolist() for each in (start, end, step)]
+    return found == [[0], [-1], None if operand(node, 4) is None else [1]]
+
+
+def _summed_input(offsets: ir.Value) -> ir.Value | None:
+    """The one input whose running sum `offsets` are, shifted in any of the usual ways to start at 0."""
+    seen, waiting, summed = {offsets}, [offsets], False
+    while waiting:
+        node = waiting.pop().producer()
+        if node is None or not source_inputs(node.outputs[0]) or node.op_type in ("Shape", "Size"):
+            continue
+        if node.op_type not in MAKES_OFFSETS:
+            return None
+        summed |= node.op_type == "CumSum"
+        new = {value for value in node.inputs if value is not None} - seen
+        seen |= new
+        waiting += new
+    inputs = [value for value in seen if value.is_graph_input()]
+    return inputs[0] if summed and len(inputs) == 1 else None
 
 
 def _inputs_along(specs: Specs, flat: ir.Value) -> list[ir.Value]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -30,10 +31,10 @@ def describe(model: ir.Model, source: Source, limits: Mapping[str, AxisSection])
     inputs = tuple(
         replace(spec, batch_axis=0 if spec.name in offsets else _position(batch, spec)) for spec in inputs
     )
-    axes = _axes(inputs, batch, limits, source.default_axes)
+    axes = _axes(inputs, batch, limits, source)
     outputs = tuple(_spec(value, known_axes=axes) for value in model.graph.outputs)
     outputs = tuple(replace(spec, batch_axis=_position(batch, spec)) for spec in outputs)
-    return _try_rows(Signature(inputs, outputs, axes), source)
+    return _try_rows(_fit_defaults(Signature(inputs, outputs, axes), source, limits), source)
 
 
 def _spec(value: ir.Value, known_axes: Mapping[str, Axis] | None = None) -> TensorSpec:
@@ -63,7 +64,7 @@ def _axes(
     inputs: tuple[TensorSpec, ...],
     batch: str | None,
     limits: Mapping[str, AxisSection],
-    defaults: Mapping[str, Axis],
+    source: Source,
 ) -> dict[str, Axis]:
     names = list(dict.fromkeys(axis for spec in inputs for axis in spec.shape if isinstance(axis, str)))
     for name, given in limits.items():
@@ -74,7 +75,10 @@ def _axes(
             raise RecipeError(f"the model has no dynamic axis {name!r}. {fix}", key=("axes", name))
 
     def fill(name: str, default: Axis) -> Axis:
-        return _fill(limits.get(name, AxisSection()), defaults.get(name, default))
+        default = source.default_axes.get(name, default)
+        low, high = source.bounds.get(name, (0, None))
+        sizes = (max(low, min(size, high or size)) for size in (default.min, default.opt, default.max))
+        return replace(_fill(limits.get(name, AxisSection()), Axis(*sizes)), lowest=low, highest=high)
 
     rows = fill(batch or "", DEFAULT_BATCH)
     flat = {
@@ -88,6 +92,21 @@ def _fill(given: AxisSection, default: Axis) -> Axis:
     return Axis(
         min(default.min, opt) if given.min is None else given.min, opt, given.max or max(default.max, opt)
     )
+
+
+def _fit_defaults(signature: Signature, source: Source, limits: Mapping[str, AxisSection]) -> Signature:
+    """Where the source refuses a default `opt`, as a short position table does, takes a size that it runs at."""
+    known = {
+        name: Axis(min(axis.min, size), size, max(axis.max, size), axis.lowest, axis.highest)
+        for name, axis in signature.axes.items()
+        if (size := source.working_sizes.get(name)) and limits.get(name, AxisSection()).opt is None
+    }
+    for changes in ({}, *({name: axis} for name, axis in known.items()), known) if known else ():
+        fitted = replace(signature, axes=signature.axes | changes)
+        with suppress(ModelError):
+            source.run(synthetic_batch(fitted, positive=True))
+            return fitted
+    return signature
 
 
 def _try_rows(signature: Signature, source: Source) -> Signature:

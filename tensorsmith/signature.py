@@ -22,6 +22,9 @@ class Axis:
     min: int
     opt: int
     max: int
+    lowest: int = 0
+    highest: int | None = None
+    """Any size is run, unless the model branches on it or limits it: the graph then holds between these only."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,8 @@ class TensorSpec:
     """The input whose values cut this flat one (ids or their weights) into bags."""
     last_offset: bool = False
     """True on an offsets input that ends with the number of ids, and so has one entry more than bags."""
+    lengths: bool = False
+    """True on an input that stands for offsets and holds each bag's length instead."""
 
     def describe(self) -> str:
         return f"{self.dtype} [{', '.join(map(str, self.shape))}]"
@@ -68,11 +73,14 @@ class Signature:
                 _check_ids(spec.name, array, *spec.id_range)
             if spec.column_rows is not None:
                 _check_columns(spec.name, array, spec.column_rows)
+        for name, axis in self.axes.items():
+            if axis.lowest or axis.highest is not None:
+                _check_bounds(name, axis, *sizes[name])
         for spec in self.inputs:
             if spec.offsets is not None:
-                _check_offsets(
-                    self.input(spec.offsets), batch[spec.offsets], spec.name, batch[spec.name].size
-                )
+                cuts = self.input(spec.offsets)
+                check = _check_lengths if cuts.lengths else _check_offsets
+                check(cuts, batch[cuts.name], spec.name, batch[spec.name].size)
         return batch
 
     def input(self, name: str) -> TensorSpec:
@@ -105,16 +113,16 @@ class Signature:
         for spec in self.inputs:
             if spec.offsets is None or self.input(spec.offsets).batch_axis is None:
                 continue
-            old = batch[spec.offsets]
-            bounds = np.append(old, len(batch[spec.name])).astype(np.int64)
+            cuts, old = self.input(spec.offsets), batch[spec.offsets]
+            starts = np.cumsum(old) - old if cuts.lengths else old
+            bounds = np.append(starts, len(batch[spec.name])).astype(np.int64)
             lengths = bounds[chosen + 1] - bounds[chosen]
             new = np.concatenate([[0], np.cumsum(lengths)])
             taken[spec.name] = batch[spec.name][
                 np.repeat(bounds[chosen] - new[:-1], lengths) + np.arange(new[-1])
             ]
-            taken[spec.offsets] = (new if self.input(spec.offsets).last_offset else new[:-1]).astype(
-                old.dtype
-            )
+            if not cuts.lengths:
+                taken[cuts.name] = (new if cuts.last_offset else new[:-1]).astype(old.dtype)
         return taken
 
     def _check_names(self, given: Mapping[str, object]) -> None:
@@ -180,6 +188,15 @@ def _check_shape(spec: TensorSpec, array: Array, sizes: dict[str, tuple[int, str
         )
 
 
+def _check_bounds(name: str, axis: Axis, size: int, holder: str) -> None:
+    if size < axis.lowest or (axis.highest is not None and size > axis.highest):
+        span = f"at least {axis.lowest}" if size < axis.lowest else f"at most {axis.highest}"
+        raise InputError(
+            f"input {holder!r} has {name} = {size}. Expected {span}, since the model branches on that size or "
+            "limits it"
+        )
+
+
 def _check_ids(name: str, ids: Array, low: int, high: int) -> None:
     if ids.size == 0:
         return
@@ -222,6 +239,16 @@ def _check_offsets(spec: TensorSpec, offsets: Array, partner: str, count: int) -
         raise InputError(
             f"input {spec.name!r} has a bad offset: {_describe_first(spec.name, offsets, wrong)}. {rule}"
         )
+
+
+def _check_lengths(spec: TensorSpec, lengths: Array, partner: str, count: int) -> None:
+    rule = f"Lengths are 0 to {count} and add up to {count}, the length of {partner!r}"
+    if (wrong := (lengths < 0) | (lengths > count)).any():
+        raise InputError(
+            f"input {spec.name!r} has a bad length: {_describe_first(spec.name, lengths, wrong)}. {rule}"
+        )
+    if (total := int(lengths.sum())) != count:
+        raise InputError(f"input {spec.name!r} adds up to {total}. {rule}")
 
 
 def _describe_first(name: str, array: Array, marked: Array) -> str:

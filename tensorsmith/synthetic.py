@@ -15,7 +15,7 @@ def synthetic_batch(
     """A batch with each axis at its `opt` size, or at the one in `sizes`.
 
     `positive` is for models that take a logarithm or divide by a count: no float, count or bag's length is then
-    zero or less.
+    zero or less, and no id is 0, which often stands for padding.
     """
     rng = np.random.default_rng(seed)
     lengths = {name: axis.opt for name, axis in signature.axes.items()} | dict(sizes or {})
@@ -25,6 +25,11 @@ def synthetic_batch(
         # Offsets under an axis name of their own still count the batch's rows.
         if batch_name is not None and isinstance(axis := spec.shape[0], str) and axis != batch_name:
             lengths[axis] = lengths[batch_name] + spec.last_offset
+        # Ids need a bag to be in.
+        if isinstance(axis := spec.shape[0], str) and lengths[axis] <= spec.last_offset:
+            lengths[axis] = int(spec.last_offset)
+            if isinstance(flat := cuts[spec.name].shape[0], str):
+                lengths[flat] = 0
 
     def shape(spec: TensorSpec) -> tuple[int, ...]:
         return tuple(lengths[axis] if isinstance(axis, str) else axis for axis in spec.shape)
@@ -45,10 +50,9 @@ def _values(rng: np.random.Generator, spec: TensorSpec, shape: tuple[int, ...], 
         rows = np.array(
             [each or spec.smallest_table for each in spec.column_rows or ()] or spec.smallest_table
         )
-        return rng.integers(
-            0, np.minimum(rows, np.iinfo(spec.dtype).max) if "int" in spec.dtype else 2, shape
-        )
-    if "mask" in spec.name.lower() and len(shape) >= 2:
+        end = np.minimum(rows, np.iinfo(spec.dtype).max) if "int" in spec.dtype else 2
+        return rng.integers(np.minimum(int(positive), end - 1), end, shape)
+    if ("mask" in spec.name.lower() or spec.dtype == "bool") and len(shape) >= 2:
         return _padding_mask(rng, shape)
     if np.dtype(spec.dtype).kind == "f":
         return rng.uniform(0.05, 0.95, shape) if positive else rng.standard_normal(shape, np.float32)
@@ -69,4 +73,4 @@ def _offsets(rng: np.random.Generator, spec: TensorSpec, length: int, ids: int, 
     offsets[:1] = 0
     if spec.last_offset:
         offsets[-1:] = ids
-    return offsets
+    return np.diff(offsets, append=ids) if spec.lengths else offsets

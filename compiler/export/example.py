@@ -42,7 +42,8 @@ class _Bags(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.offsets: set[int] = set()
+        self.offsets: dict[int, bool] = {}
+        """Whether the offsets of each length have that last entry."""
         self.ids: set[int] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
@@ -50,8 +51,8 @@ class _Bags(TorchFunctionMode):
         if call is None or call.get("offsets") is None:
             return func(*args, **(kwargs or {}))
         self.ids.add(len(call["input"]))
+        self.offsets[len(call["offsets"])] = bool(call["include_last_offset"])
         if call["include_last_offset"]:
-            self.offsets.add(len(call["offsets"]))
             call["offsets"] = call["offsets"].clone()
             call["offsets"][-1] = len(call["input"])
         return func(**call)
@@ -73,7 +74,7 @@ def find_example(caller: Caller, specs: Sequence[TensorSpec], limits: Mapping[st
         tried.append(sizes)
     raise ModelError(
         f"{failures[0]}. Check the model, and the recipe's `inputs` and `axes`: axes that must be equal "
-        "need the same name"
+        "need the same name, and offsets with include_last_offset need one of their own"
     ) from failures[0].__cause__
 
 
@@ -94,22 +95,28 @@ def _choose_sizes(axes: list[str], limits: Mapping[str, Limits], unstated: int) 
 
 
 def _settle(caller: Caller, specs: Sequence[TensorSpec], sizes: dict[str, int], fill: int | None) -> Example:
-    """Runs the model. Where it fails after a bag with a last offset, those offsets get one more than the rows."""
+    """Runs the model. Where it fails after a bag, offsets with an axis of their own get a bag for each row."""
     moved: set[str] = set()
     while True:
-        bags, inputs = _Bags(), _make_inputs(specs, sizes, fill)
+        bags, inputs = _Bags(), make_inputs(specs, sizes, fill)
         try:
             return Example(sizes, inputs, _call(caller, inputs, bags, seed=0))
         except ModelError:
-            longer = {axis for axis, size in sizes.items() if size in bags.offsets} - moved
-            moved |= longer
-            rows = [axis for axis, size in sizes.items() if axis not in moved and size not in bags.ids]
-            if not longer or not rows:
+            extra = {axis: bags.offsets[size] for axis, size in sizes.items() if size in bags.offsets}
+            if not extra.keys() - moved:
                 raise
-            sizes |= dict.fromkeys(longer, sizes["batch" if "batch" in rows else rows[0]] + 1)
+            moved |= extra.keys()
+            # The first axis that can count rows: `batch`, then other inputs' leading ones, then the offsets'.
+            leading = [spec.shape[0] for spec in specs if spec.shape and isinstance(spec.shape[0], str)]
+            others = [axis for axis in leading if axis not in extra and sizes[axis] not in bags.ids]
+            rows = next(axis for axis in ("batch", *others, *extra) if axis in sizes)
+            count = sizes[rows] - extra.get(rows, False)
+            sizes |= {axis: count + last for axis, last in extra.items()}
 
 
-def _make_inputs(specs: Sequence[TensorSpec], sizes: dict[str, int], fill: int | None) -> list[torch.Tensor]:
+def make_inputs(
+    specs: Sequence[TensorSpec], sizes: dict[str, int], fill: int | None = None
+) -> list[torch.Tensor]:
     generator = torch.Generator().manual_seed(0)
     inputs = []
     for spec in specs:

@@ -81,6 +81,9 @@ class HuggingFaceSource(ModuleSource):
                         key=("axes", "sequence", field),
                     )
         self.default_axes = {"batch": Axis(1, 8, 64), "sequence": Axis(1, min(64, longest), longest)}
+        if type(model).__name__.endswith("ForMultipleChoice"):
+            self.default_axes["choices"] = Axis(1, 4, 8)
+            return [TensorSpec(name, "int64", ("batch", "choices", "sequence")) for name in names]
         texts = None if tokenizer is None else partial(hf_preprocessing.tokenize, tokenizer, names)
         self.preprocessing = Preprocessing(texts=texts, labels=_labels(model.config))
         return [TensorSpec(name, "int64", ("batch", "sequence")) for name in names]

@@ -18,6 +18,7 @@ import torch
 import tensorsmith.dialect
 import tensorsmith.graph
 from tensorsmith.compiler.cache import cached
+from tensorsmith.compiler.export.bounds import confirm_bounds
 from tensorsmith.compiler.export.calling import Caller
 from tensorsmith.compiler.export.example import Limits, find_example
 from tensorsmith.compiler.export.failures import blaming
@@ -25,6 +26,7 @@ from tensorsmith.compiler.export.fingerprint import Fingerprint, hash_tensor
 from tensorsmith.compiler.export.quiet import quiet
 from tensorsmith.compiler.export.source import Source
 from tensorsmith.compiler.export.state import make_float32
+from tensorsmith.compiler.trial import trial_engine
 from tensorsmith.errors import ModelError
 from tensorsmith.graph import files
 from tensorsmith.hashing import hash_file, hash_json
@@ -34,7 +36,7 @@ from tensorsmith.signature import Batch, TensorSpec
 from tensorsmith.version import VERSION
 
 GRAPH = "model.onnx"
-RANGES = "ranges.json"
+BOUNDS = "bounds.json"
 
 
 class ModuleSource(Source):
@@ -68,6 +70,7 @@ class ModuleSource(Source):
         # One thread, since the order of a sum, and so the key, would depend on their number.
         with self._running(threads=1):
             self._example = find_example(self._caller, specs, limits)
+        self.working_sizes = self._example.sizes
 
     def seal(self, folder: Path, contents: object) -> None:
         """Sets `key`. `contents` stands for the files that the model was built from."""
@@ -98,8 +101,10 @@ class ModuleSource(Source):
         folder, reused = cached("export", self.key, self._write)
         if reused:
             self.progress.note("Export: reused from the cache, since the model has not changed.")
-        for axis, (low, high) in json.loads((folder / RANGES).read_text()).items():
-            self._check_range(axis, low, high)
+        stored = json.loads((folder / BOUNDS).read_text())
+        self.bounds = {axis: (low, high) for axis, (low, high) in stored.items()}
+        for axis, (low, high) in self.bounds.items():
+            self._check_bounds(axis, low, high)
         return files.load(folder / GRAPH)
 
     def run(self, batch: Batch) -> Batch:
@@ -139,16 +144,20 @@ class ModuleSource(Source):
             model, ranges = trace(self._open(), self._specs, self._limits, self._example)
         with self.progress.stage("Store the weights", files.weight_bytes(model)) as advance:
             files.save(model, folder / GRAPH, advance)
-        (folder / RANGES).write_text(json.dumps(ranges))
+        bounds = confirm_bounds(
+            ranges,
+            self._specs,
+            self._example,
+            self.run,
+            lambda: trial_engine(files.load(folder / GRAPH), folder),
+        )
+        (folder / BOUNDS).write_text(json.dumps(bounds))
 
-    def _check_range(self, axis: str, low: int, high: int | None) -> None:
-        """A branch on a size is traced one way only, and leaves nothing in the graph to say so."""
-        if low <= 2 and high is None:
-            return
+    def _check_bounds(self, axis: str, low: int, high: int | None) -> None:
         stated = self._limits.get(axis, Limits())
         span = f"from {max(low, 1)}" + (" up" if high is None else f" to {high}")
         finding = f"the export holds for axis {axis!r} {span} only, since the model branches on that size or limits it"
-        if (low > 2 and (stated.min or low) < low) or (high is not None and (stated.max or high) > high):
+        if (stated.min or low) < low or (high is not None and (stated.max or high) > high):
             raise ModelError(f"{finding}. Keep the axis's min and max within that, or remove the branch")
         if axis not in self.default_axes and (note := f"T{finding[1:]}.") not in self.notes:
             self.notes.append(note)

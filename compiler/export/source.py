@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import MappingProxyType
 
 import onnx_ir as ir
 
@@ -36,6 +37,10 @@ class Source(abc.ABC):
     """The frameworks' versions, for the manifest."""
     default_axes: dict[str, Axis]
     """Limits that the model itself suggests, such as its longest sequence."""
+    bounds: Mapping[str, tuple[int, int | None]] = MappingProxyType({})
+    """After `export`, the lowest and highest size of each axis for which the graph does not hold at all sizes."""
+    working_sizes: Mapping[str, int] = MappingProxyType({})
+    """Sizes of the axes at which the model is known to run."""
     notes: list[str]
     """What the user should know about how the model was read, such as a cast from bf16."""
     preprocessing: Preprocessing = Preprocessing()

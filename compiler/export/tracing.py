@@ -14,6 +14,7 @@ from torch.export._patches import (
 )
 
 from tensorsmith.compiler.export.attention import translate_attention
+from tensorsmith.compiler.export.bounds import Bounds
 from tensorsmith.compiler.export.calling import Caller
 from tensorsmith.compiler.export.example import Example, Limits
 from tensorsmith.compiler.export.failures import explain_export
@@ -32,7 +33,7 @@ class _MarkingCaller(Caller):
 
 def trace(
     caller: Caller, specs: Sequence[TensorSpec], limits: Mapping[str, Limits], example: Example
-) -> tuple[ir.Model, dict[str, tuple[int, int | None]]]:
+) -> tuple[ir.Model, Bounds]:
     """The graph, whose weights are views of the module's, and the sizes of each axis that the trace holds for."""
     dynamic = [
         {
@@ -69,28 +70,30 @@ def trace(
     if program is None or program.exported_program is None:
         raise RuntimeError("the exporter returned no program")
     model: ir.Model = program.model
-    symbols = _axis_symbols(model, specs)
-    ranges: dict[str, tuple[int, int | None]] = {}
+    traced = _axis_symbols(model, specs)
+    # Axes that the model ties share a symbol, which goes by `batch` if that is one of them.
+    symbols = {symbol: axis for axis, symbol in sorted(traced, key=lambda pair: pair[0] == "batch")}
+    ranges: Bounds = {}
     for symbol, span in program.exported_program.range_constraints.items():
         if axis := symbols.get(str(symbol)):
             ranges[axis] = int(max(span.lower, 0)), int(span.upper) if span.upper < 2**31 else None
     for axis, size in example.sizes.items():
-        frozen = axis not in symbols.values() or ranges.get(axis) == (size, size)
+        frozen = axis not in dict(traced) or ranges.get(axis) == (size, size)
         if frozen and not limits.get(axis, Limits()).fixed:
             raise ModelError(
-                f"the model freezes axis {axis!r} at {size}, the size that it was traced with, or ties it to "
-                "another axis. Look in forward() for len(), int() or a Python loop over that size, and use "
-                "x.shape instead; or give the inputs a fixed size there"
+                f"the model freezes axis {axis!r} at {size}, the size that it was traced with. Look in "
+                "forward() for int() or a Python loop over that size, and use x.shape and tensor operators "
+                "instead; or give the inputs a fixed size there"
             )
     tidy(model, caller.model, specs, list(example.outputs), symbols)
     return model, ranges
 
 
-def _axis_symbols(model: ir.Model, specs: Sequence[TensorSpec]) -> dict[str, str]:
-    """The recipe's name for each of the exporter's symbols and expressions in the inputs' shapes."""
-    return {
-        str(size): axis
+def _axis_symbols(model: ir.Model, specs: Sequence[TensorSpec]) -> list[tuple[str, str]]:
+    """Each dynamic axis, with the exporter's symbol or expression for it, once for each input that has it."""
+    return [
+        (axis, str(size))
         for value, spec in zip(model.graph.inputs, specs, strict=True)
         for size, axis in zip(value.shape or (), spec.shape, strict=True)
         if isinstance(axis, str) and not str(size).isdigit()
-    }
+    ]

@@ -18,6 +18,8 @@ from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+import torch
+
 _opened: ContextVar[set[str] | None] = ContextVar("opened", default=None)
 
 
@@ -44,6 +46,15 @@ class _FreshLoader(SourceFileLoader):
 
     def get_code(self, fullname: str) -> CodeType:
         return compile(self.get_data(self.path), self.path, "exec", dont_inherit=True)
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module)["len"] = _length
+        super().exec_module(module)
+
+
+def _length(value: Any, /) -> int:
+    """Python's own `len` makes a plain integer of a traced size, which freezes the axis."""
+    return value.shape[0] if isinstance(value, torch.Tensor) and value.dim() else len(value)
 
 
 class UserCode:

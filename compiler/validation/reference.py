@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -48,21 +49,25 @@ def record_answers(
     source: Source, signature: Signature, data: Dataset | None, progress: Progress
 ) -> Reference:
     if data is None:
-        batches, labels, notes = _synthetic_batches(source, signature), None, []
+        count, notes = SYNTHETIC_BATCHES, []
         description = "seeded synthetic inputs, since the recipe has no validation data"
     else:
-        batches, labels, notes, description = data.batches, data.labels, list(data.notes), data.description
+        count, notes, description = len(data.batches), list(data.notes), data.description
     cases: list[Case] = []
     size = 0
-    with progress.stage(f"Run the source in {source.framework}", len(batches)) as advance:
-        for index, batch in enumerate(batches):
+    with progress.stage(f"Run the source in {source.framework}", count) as advance:
+        for index in range(count):
             if size > MOST_ANSWER_BYTES:
                 rows = sum(signature.count_rows(case.inputs) for case in cases)
                 description = (
                     f"the first {rows:,} rows (whose outputs fill the 256 MiB kept) of {description}"
                 )
                 break
-            cases.append(Case(batch, source.run(batch), labels[index] if labels else None))
+            if data is None:
+                cases.append(_synthetic_case(source, signature, index))
+            else:
+                batch = data.batches[index]
+                cases.append(Case(batch, source.run(batch), data.labels[index] if data.labels else None))
             size += sum(array.nbytes for array in cases[-1].expected.values())
             advance(1)
     for name in dict.fromkeys(name for case in cases for name in _with_nan(case.expected)):
@@ -74,24 +79,22 @@ def _with_nan(answers: Batch) -> list[str]:
     return [name for name, array in answers.items() if array.dtype.kind == "f" and np.isnan(array).any()]
 
 
-def _synthetic_batches(source: Source, signature: Signature) -> list[Batch]:
+def _synthetic_case(source: Source, signature: Signature, seed: int) -> Case:
+    """Values of either sign or, where the source has no finite answer for those, positive ones."""
+    batch = synthetic_batch(signature, seed=seed)
+    with suppress(ModelError):
+        answers = source.run(batch)
+        if all(np.isfinite(each).all() for each in answers.values()):
+            return Case(batch, answers)
+    batch = synthetic_batch(signature, seed=seed, positive=True)
     try:
-        positive = not all(
-            np.isfinite(each).all() for each in source.run(synthetic_batch(signature)).values()
-        )
+        return Case(batch, source.run(batch))
     except ModelError as error:
-        positive = True
-        try:
-            source.run(synthetic_batch(signature, positive=True))
-        except ModelError:
-            sizes = (
-                ", ".join(f"{name}={axis.opt}" for name, axis in signature.axes.items()) or "its fixed sizes"
-            )
-            raise ModelError(
-                f"{error}\nThat was on synthetic inputs at {sizes}. If the model needs other sizes, set them under "
-                "`axes`; if it needs other values, give `data.validation`"
-            ) from error
-    return [synthetic_batch(signature, seed=seed, positive=positive) for seed in range(SYNTHETIC_BATCHES)]
+        sizes = ", ".join(f"{name}={axis.opt}" for name, axis in signature.axes.items()) or "its fixed sizes"
+        raise ModelError(
+            f"{error}\nThat was on synthetic inputs at {sizes}. If the model needs other sizes, set them under "
+            "`axes`; if it needs other values, give `data.validation`"
+        ) from error
 
 
 def record_probes(
