@@ -7,7 +7,11 @@ axes:
 data:
   validation: pictures  # credited in README.md
 passes:
-  quantize: {weights: int8, block_size: 32}
+  quantize:
+    weights: int8
+    block_size: 32
+    # The first layers are 1% of the weights and most of int8's error.
+    layers: {resnet.embedder: fp16, resnet.encoder.stages.0: fp16}
 validate:
   min_cosine: 0.999
-  max_kl: 0.02
+  max_kl: 0.005
