@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import json
 import os
 from contextlib import closing
 from dataclasses import asdict, dataclass, replace
@@ -48,7 +49,7 @@ class Compiled:
 
 def compile_recipe(recipe: Path, out: Path | None, progress: Progress) -> Compiled:
     file = load_recipe(recipe)
-    destination = (out or Path("build") / file.recipe.name).expanduser()
+    destination = out or Path("build") / file.recipe.name
     try:
         with stage(destination) as staging:
             return _compile(file, staging, progress)
@@ -109,7 +110,7 @@ def _compile(file: RecipeFile, staging: Staging, progress: Progress) -> Compiled
     reference = replace(reference, notes=reference.notes + unchecked)
     records, sample = validate_artifact(staging.artifact, history, judge, reference, probes, progress)
     validation = {"id": manifest.id, "source_latency": asdict(source_latency), "targets": records}
-    report = render_report(manifest, validation).encode()
+    report = render_report(manifest, validation)
     failed_report = staging.destination.with_name(f"{staging.destination.name}.failed.html")
     if any(record["status"] == "failed" for record in records.values()):
         write_atomically(failed_report, report)
@@ -158,8 +159,11 @@ def _manifest(
         "onnxruntime": onnxruntime.__version__,
     }
     logs = [step.applied.log for step in history.steps]
+    # The hash passes over the order of keys, which matters among targets and among globs.
+    ordered = [list(targets), json.dumps(file.resolved()["passes"])]
+    contents = [sorted(each.hashes.values()) for each in (source, *datasets) if each]
     return Manifest(
-        id=hash_json([file.resolved(), list(targets), sorted(sources.values()), source.key, VERSION]),
+        id=hash_json([file.resolved(), ordered, contents, source.key, VERSION]),
         name=file.recipe.name,
         recipe=file.resolved(),
         recipe_location=list(

@@ -69,9 +69,6 @@ class History:
     def last_lossless(self) -> ir.Model:
         return next((step.before for step in self.steps if isinstance(step.applied, LossyPass)), self.model)
 
-    def is_lossless(self, model: ir.Model) -> bool:
-        return not any(step.after is model for step in self.steps if isinstance(step.applied, LossyPass))
-
     def apply(self, each: Pass, progress: Progress) -> None:
         with progress.stage(f"Pass: {each.name}"):
             result = each(self.model)

@@ -6,7 +6,9 @@ import os
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
 
@@ -109,8 +111,10 @@ class Engine:
 
 def load(path: str | os.PathLike[str], target: str | None = None, threads: int | None = None) -> Engine:
     """Checks the hashes of `target`'s files and opens it. The default is the recipe's first target."""
-    folder = Path(path).expanduser()
-    if threads is not None and (type(threads) is not int or not 1 <= threads <= MOST_THREADS):
+    folder = Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises on an unknown user)
+    if threads is not None and (
+        isinstance(threads, bool) or not isinstance(threads, Integral) or not 1 <= threads <= MOST_THREADS
+    ):
         raise InputError(
             f"threads must be a whole number from 1 to {MOST_THREADS}, or None for all; got {threads!r}"
         )
@@ -120,7 +124,7 @@ def load(path: str | os.PathLike[str], target: str | None = None, threads: int |
         try:
             name = choose_target(manifest, target)
             manifest.verify(folder, manifest.files_of(name))
-            outcome: Engine | TensorsmithError = Engine(folder, manifest, name, threads or usable_cpus())
+            outcome: Engine | TensorsmithError = _open(folder, manifest, name, int(threads or usable_cpus()))
         except TensorsmithError as error:
             outcome = error
         before, manifest = manifest, read_manifest(folder)
@@ -128,6 +132,23 @@ def load(path: str | os.PathLike[str], target: str | None = None, threads: int |
             if isinstance(outcome, Engine):
                 return outcome
             raise outcome
+
+
+def _open(folder: Path, manifest: Manifest, target: str, threads: int) -> Engine:
+    """Never falls back to another target, but names those that do open here."""
+    try:
+        return Engine(folder, manifest, target, threads)
+    except TensorsmithError as error:
+        usable = []
+        for other in (name for name in manifest.targets if name != target):
+            with suppress(TensorsmithError):
+                manifest.verify(folder, manifest.files_of(other))
+                usable.append(Engine(folder, manifest, other, 1).target)
+        if not usable:
+            raise
+        raise type(error)(
+            f"{error}\nTargets of this artifact that can run here: {', '.join(usable)}"
+        ) from error
 
 
 def choose_target(manifest: Manifest, target: str | None) -> str:

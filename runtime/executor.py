@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import ctypes
+import os
+import weakref
 from pathlib import Path
 
 import onnxruntime
 
 from tensorsmith.artifact.manifest import TargetRecord
-from tensorsmith.errors import InputError, RunError
+from tensorsmith.errors import ArtifactError, InputError, RunError
 from tensorsmith.runtime import kernels
 from tensorsmith.runtime.tables import read_into_huge_pages
 from tensorsmith.runtime.threads import usable_cpus
@@ -27,6 +30,10 @@ class Executor:
     """Takes batches that are already checked. Safe to call from many threads."""
 
     def __init__(self, folder: Path, target: TargetRecord, threads: int) -> None:
+        if str(folder) != str(folder).encode(errors="replace").decode():
+            raise ArtifactError(
+                f"ONNX Runtime cannot open {folder}, whose path is not UTF-8. Use another folder"
+            )
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
         options.log_severity_level = FATAL_ONLY
@@ -61,6 +68,7 @@ class Executor:
                 f"sets {target.needs}: {error}"
             ) from error
         self._outputs = [output.name for output in self._session.get_outputs()]
+        self._release = weakref.finalize(self, _keep_if_inherited, self._session, os.getpid())
 
     def run(self, batch: Batch) -> Batch:
         try:
@@ -70,7 +78,14 @@ class Executor:
 
     def close(self) -> None:
         """Frees the weights now, for an owner that knows that no call is in flight."""
+        self._release()
         del self._session, self._tables
+
+
+def _keep_if_inherited(session: onnxruntime.InferenceSession, owner: int) -> None:
+    """Freeing a session joins its threads. A forked child has none of them, and would hang or crash."""
+    if os.getpid() != owner:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
 
 
 def _explain(message: str, batch: Batch) -> Exception:

@@ -47,6 +47,11 @@ class MissingExtraError(TensorsmithError):
             f"{purpose} needs {package}, which is not installed. "
             f"In tensorsmith's source folder, run: pip install '.[{extra}]'"
         )
+        self._arguments = (purpose, package, extra)
+
+    def __reduce__(self) -> tuple[type[MissingExtraError], tuple[str, str, str]]:
+        """Lets it cross from a worker process, which builds an error again from its arguments."""
+        return type(self), self._arguments
 
 
 class RunError(TensorsmithError):

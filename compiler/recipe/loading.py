@@ -25,7 +25,8 @@ _MAX_REPORTED = 20
 _START = "'tensorsmith init MODEL' writes one to start from"
 
 
-def load_recipe(path: str | Path) -> RecipeFile:
+def load_recipe(path: str | Path, *, with_data: bool = True) -> RecipeFile:
+    """Without `with_data`, the data that the recipe names need not be there."""
     path = Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises on an unknown user)
     document = _read(path)
     if not isinstance(document.content, dict):
@@ -49,7 +50,7 @@ def load_recipe(path: str | Path) -> RecipeFile:
         errors += [e for e in explain(invalid) if not any(e.key[: len(key)] == key for key in refused)]
         raise _together(path, errors, lines) from None
     file = RecipeFile(path, folder, recipe, lines)
-    if errors := errors or list(check_recipe(file)):
+    if errors := errors or [e for e in check_recipe(file) if with_data or e.key[0] != "data"]:
         raise _together(path, errors, lines)
     return file
 

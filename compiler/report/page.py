@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from html import escape
 
+from tensorsmith.artifact import REPORT_MARK
 from tensorsmith.artifact.manifest import Manifest
 from tensorsmith.compiler.report import tables
 from tensorsmith.compiler.report.tables import Record, Table
@@ -22,7 +23,7 @@ li, p { overflow-wrap: anywhere; }
 """
 
 
-def render_report(manifest: Manifest, validation: Record) -> str:
+def render_report(manifest: Manifest, validation: Record) -> bytes:
     parts = [f"<h1>{escape(manifest.name)}</h1>", _grid(tables.summary(manifest, validation))]
     for target, record in validation["targets"].items():
         if record["failures"]:
@@ -30,7 +31,7 @@ def render_report(manifest: Manifest, validation: Record) -> str:
             parts += [f"<p>{escape(record['diagnosis'] or '')}</p>"]
     parts.append(_items(tables.remarks(manifest, validation)))
     details = (tables.tensors, tables.passes, tables.declined, tables.precisions)
-    for table in (tables.gates(validation), *(make(manifest) for make in details)):
+    for table in (*tables.gates(validation), *(make(manifest) for make in details)):
         if table.rows:
             parts += [f"<h2>{escape(table.title)}</h2>", _grid(table)]
     versions = ", ".join(f"{name} {version}" for name, version in manifest.versions.items())
@@ -38,10 +39,10 @@ def render_report(manifest: Manifest, validation: Record) -> str:
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f"<title>{escape(manifest.name)}: tensorsmith report</title><style>{STYLE}</style></head>\n<body>\n"
+        f"<title>{escape(manifest.name)}{REPORT_MARK}<style>{STYLE}</style></head>\n<body>\n"
         + "\n".join(parts)
         + "\n</body></html>\n"
-    )
+    ).encode(errors="backslashreplace")
 
 
 def _items(lines: Iterable[str]) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorsmith.artifact.manifest import Manifest
-from tensorsmith.units import format_bytes, format_ms
+from tensorsmith.units import format_bytes, format_figure, format_ms
 
 Record = Mapping[str, Any]
 
@@ -29,8 +29,8 @@ class Table:
 
 
 def summary(manifest: Manifest, validation: Record) -> Table:
-    """Size, accuracy and latency, before and after."""
-    records = validation["targets"]
+    """Size, accuracy and latency, before and after, as the compile measured them beside the source."""
+    records, _ = _first_and_later(validation)
     before, source_latency = manifest.source["weight_bytes"], validation.get("source_latency")
     sizes = [manifest.target_bytes(name) for name in records]
     rows = [
@@ -61,11 +61,22 @@ def summary(manifest: Manifest, validation: Record) -> Table:
             )
             row.append(format_ms(latency[key]) + gain if latency else "")
         rows.append(row)
-    rows.append(["Validation", "", *(record["status"] for record in records.values())])
+    rows.append(["Validation", "", *(record["status"] for record in validation["targets"].values())])
     return Table(manifest.name, ["", f"Source ({manifest.source['framework']})", *records], rows)
 
 
-def gates(validation: Record) -> Table:
+def gates(validation: Record) -> list[Table]:
+    first, later = _first_and_later(validation)
+    return [_gates("Gates", first), *([_gates("Gates, when validated again", later)] if later else [])]
+
+
+def _first_and_later(validation: Record) -> tuple[Record, Record]:
+    """By target: the compile's records, and those that `validate` has put in their place."""
+    first = validation.get("at_compile", validation["targets"])
+    return first, {name: each for name, each in validation["targets"].items() if each != first[name]}
+
+
+def _gates(title: str, records: Record) -> Table:
     rows = [
         [
             target,
@@ -76,10 +87,10 @@ def gates(validation: Record) -> Table:
             " to ".join(map(_number, gate["interval"])),
             "passed" if gate["passed"] else "failed",
         ]
-        for target, record in validation["targets"].items()
+        for target, record in records.items()
         for gate in record["gates"]
     ]
-    return Table("Gates", ["Target", "Gate", "Output", "Limit", "Measured", "95% interval", "Result"], rows)
+    return Table(title, ["Target", "Gate", "Output", "Limit", "Measured", "95% interval", "Result"], rows)
 
 
 def tensors(manifest: Manifest) -> Table:
@@ -133,12 +144,18 @@ def precisions(manifest: Manifest) -> Table:
 def remarks(manifest: Manifest, validation: Record) -> list[str]:
     """What the figures rest on, and all that was noted on the way."""
     lines = []
-    for record in validation["targets"].values():
+    first, later = _first_and_later(validation)
+    for record in first.values():
         data, machine, latency = record["data"], record["machine"], record["latency"]
         lines += [f"Validated on {data['description']}", *data["notes"]]
         if latency:
             where = f"{machine['cpu']}, {machine['threads']} thread{'s' * (machine['threads'] > 1)}"
             lines.append(f"Latency is for a batch of {latency['rows']:,}, on {where}")
+    for name, record in later.items():
+        lines.append(
+            f"{name} {record['status']} when validated again on {record['data']['description']} "
+            f"({record['machine']['cpu']}, {record['date']})"
+        )
     lines += manifest.notes + [note for log in manifest.passes for note in log["notes"]]
     return list(dict.fromkeys(lines))
 
@@ -148,7 +165,7 @@ def _value(figure: Record) -> str:
 
 
 def _number(value: float | None) -> str:
-    return "NaN" if value is None else f"{value:.6g}" if abs(value) >= 0.1 else f"{value:.3g}"
+    return "NaN" if value is None else format_figure(value)
 
 
 def _ratio(before: float, after: float, better: str, worse: str) -> str:

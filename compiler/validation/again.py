@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import json
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tensorsmith.artifact import REPORT, SAMPLE, VALIDATION
 from tensorsmith.artifact.manifest import Manifest, read_manifest
+from tensorsmith.artifact.staging import exclusive
 from tensorsmith.artifact.writing import to_json_bytes, update
 from tensorsmith.compiler.data import load_dataset
 from tensorsmith.compiler.export import open_source
@@ -18,7 +20,7 @@ from tensorsmith.compiler.validation.gates import Judge
 from tensorsmith.compiler.validation.reference import Reference, record_answers
 from tensorsmith.compiler.validation.sample import read_sample
 from tensorsmith.compiler.validation.target import validate_target
-from tensorsmith.errors import ArtifactError, DataError, RecipeError
+from tensorsmith.errors import ArtifactError, DataError, RecipeError, RunError
 from tensorsmith.progress import Progress
 from tensorsmith.runtime.engine import choose_target
 
@@ -26,7 +28,7 @@ from tensorsmith.runtime.engine import choose_target
 def validate_again(
     folder: Path, data: Path | None, recipe: Path | None, target: str | None, progress: Progress
 ) -> tuple[Manifest, dict[str, Any]]:
-    """The manifest, and the validation record cut down to the targets that were run."""
+    """The manifest, and the records of the targets that were run."""
     manifest = read_manifest(folder)
     targets = [choose_target(manifest, target)] if target else list(manifest.targets)
     manifest.verify(folder, [name for name in (VALIDATION, SAMPLE) if name in manifest.files])
@@ -45,17 +47,29 @@ def validate_again(
             "which also needs the source model"
         )
 
-    validation = json.loads((folder / VALIDATION).read_bytes())
     fresh = {name: validate_target(folder, name, judge, reference, progress).record for name in targets}
-    # The compile's own figures rest on more data than the sample, so they are kept beside the new ones.
-    validation.setdefault("at_compile", dict(validation["targets"]))
-    validation["targets"] |= fresh
     try:
-        files = {VALIDATION: to_json_bytes(validation), REPORT: render_report(manifest, validation).encode()}
-        update(folder, manifest, files)
+        _record(folder, manifest, fresh)
     except OSError as error:
         progress.note(f"The result was not recorded in {folder}: {error.strerror}")
-    return manifest, validation | {"targets": fresh}
+    return manifest, {"id": manifest.id, "targets": fresh}
+
+
+def _record(folder: Path, validated: Manifest, fresh: dict[str, Any]) -> None:
+    with exclusive(folder):
+        # A compile or another `validate` may have written here since the manifest was read.
+        manifest = read_manifest(folder)
+        if replace(manifest, files={}, incoming={}) != replace(validated, files={}, incoming={}):
+            raise RunError(f"{folder} was replaced while it was being validated. Validate it again")
+        validation = json.loads((folder / VALIDATION).read_bytes())
+        # The compile's own figures rest on more data than the sample, so they are kept beside the new ones.
+        validation.setdefault("at_compile", dict(validation["targets"]))
+        validation["targets"] |= fresh
+        update(
+            folder,
+            manifest,
+            {VALIDATION: to_json_bytes(validation), REPORT: render_report(manifest, validation)},
+        )
 
 
 def _find_recipe(folder: Path, manifest: Manifest, given: Path | None) -> RecipeFile:
@@ -65,7 +79,7 @@ def _find_recipe(folder: Path, manifest: Manifest, given: Path | None) -> Recipe
             f"--data runs the source model, and its recipe is no longer at {path}. Name it with --recipe, or "
             "leave out --data to use the sample in the artifact"
         )
-    return load_recipe(path)
+    return load_recipe(path, with_data=False)
 
 
 def _from_source(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -29,6 +29,9 @@ EXPORT_ADVICE = (
 )
 
 
+Suspect = tuple[LossyPass, Stored]
+
+
 @dataclass(frozen=True)
 class Blame:
     history: History
@@ -38,15 +41,20 @@ class Blame:
     target: str
 
     def explain(self) -> str:
-        """Walks back to the last graph that passes. The step after it did the harm."""
+        """Blames quantization if the graph before it is sound, and else the step after the last graph that is."""
         if any(np.isnan(array).any() for case in self.cases for array in case.expected.values()):
             return (
                 "No pass is at fault: the source gives NaN. Check its weights, or give it `data.validation`"
             )
+        unrounded = self.history.last_lossless
+        if unrounded is not self.history.model:
+            if self._passes(unrounded):
+                return self._among_suspects(reachable=True)
+            strict = Judge(GatesSection(), self.judge.signature, lossy=False)
+            if replace(self, judge=strict)._passes(unrounded):
+                return self._among_suspects(reachable=False)
         for step in reversed(self.history.steps):
-            if self._passes(step.before, lossless=self.history.is_lossless(step.before)):
-                if isinstance(step.applied, LossyPass):
-                    return self._within(step, step.applied)
+            if not isinstance(step.applied, LossyPass) and self._passes(step.before):
                 spare = " Turn it off with `passes: {fuse: false}`." if step.applied.name == "fuse" else ""
                 return (
                     f"The pass {step.applied.name} did the harm, though it should only reorder float sums.{spare} "
@@ -54,46 +62,71 @@ class Blame:
                 )
         return EXPORT_ADVICE
 
-    def _within(self, step: Step, applied: LossyPass) -> str:
-        suspects = [entry for entry in applied.log.stored if entry.precision != "fp32"]
-        culprits: list[Stored] = []
-        while suspects and len(culprits) < MOST_CULPRITS:
-            culprits.append(self._worst(step, applied, suspects))
+    def _among_suspects(self, *, reachable: bool) -> str:
+        """All lossy passes are searched together, since the last to run may only have tipped the balance."""
+        suspects = [suspect for step in self.history.steps for suspect in _narrowed_by(step)]
+        culprits: list[Suspect] = []
+        cured = False
+        while suspects and not cured and len(culprits) < (MOST_CULPRITS if reachable else 1):
+            culprits.append(self._worst(suspects))
             suspects.remove(culprits[-1])
-            if not suspects or self._passes(self._narrow(step, applied, suspects), lossless=False):
-                outcome = (
-                    f"With {'it' if len(culprits) == 1 else 'these'} in fp32, the gates pass after this pass"
-                )
-                break
-        else:
-            outcome = (
-                f"The error is spread out: with these in fp32 the gates still fail, so widen the pass's precision "
-                f"for all {applied.unit}s, or loosen the gate"
-            )
-        named = ", ".join(f"{entry.name!r} ({entry.precision})" for entry in culprits)
-        kind = applied.unit if len(culprits) == 1 else f"{applied.unit}s, worst first,"
-        return f"The pass {applied.name} did the harm, in the {kind} {named}. {outcome}. {applied.remedy(culprits)}"
+            cured = reachable and (not suspects or self._passes(self._narrow(suspects), lossless=False))
 
-    def _worst(self, step: Step, applied: LossyPass, suspects: list[Stored]) -> Stored:
+        charges: list[str] = []
+        remedies: list[str] = []
+        for applied in dict.fromkeys(applied for applied, _ in culprits):
+            entries = [entry for owner, entry in culprits if owner is applied]
+            named = ", ".join(f"{entry.name!r} ({entry.precision})" for entry in entries)
+            kind = applied.unit if len(entries) == 1 else f"{applied.unit}s, worst first,"
+            charges.append(
+                f"The pass {applied.name} did {'more' if charges else 'the'} harm, in the {kind} {named}"
+            )
+            remedies.append(applied.remedy(entries))
+            if all(owner is not applied for owner, _ in suspects):
+                remedies.append(f"If that leaves {applied.name} nothing to narrow, remove it from the recipe")
+        these = "it" if len(culprits) == 1 else "these"
+        if cured:
+            outcome = f"With {these} in fp32, the gates pass"
+        elif reachable:
+            outcome = (
+                f"The error is spread out: with {these} in fp32 the gates still fail, so choose a wider "
+                "precision for the whole model too, or loosen the gate"
+            )
+        else:
+            outcome = "The gate is tighter than float noise and fails without quantization too, so loosen it"
+        return ". ".join([*charges, outcome, *remedies])
+
+    def _worst(self, suspects: list[Suspect]) -> Suspect:
         """Narrows a part of the suspects at a time and follows the part that does most harm."""
         while len(suspects) > 1:
             size = 1 if len(suspects) <= 6 else -(-len(suspects) // 2)
             parts = [suspects[start : start + size] for start in range(0, len(suspects), size)]
-            harm = [self._harm(self._narrow(step, applied, part)) for part in parts]
+            harm = [self._harm(self._narrow(part)) for part in parts]
             suspects = parts[harm.index(max(harm))]
         return suspects[0]
 
-    @staticmethod
-    def _narrow(step: Step, applied: LossyPass, chosen: Sequence[Stored]) -> ir.Model:
-        return applied.restricted(entry.name for entry in chosen)(step.before).model
+    def _narrow(self, chosen: Sequence[Suspect]) -> ir.Model:
+        """The graph with only `chosen` quantized."""
+        model = self.history.last_lossless
+        for step in self.history.steps:
+            own = [suspect for suspect in _narrowed_by(step) if suspect in chosen]
+            if own and model is step.before and own == _narrowed_by(step):
+                model = step.after
+            elif own:
+                model = own[0][0].restricted(entry.name for _, entry in own)(model).model
+        return model
 
     def _harm(self, model: ir.Model) -> float:
         cases = self.cases[:RANKING_BATCHES]
         plain = Judge(GatesSection(), self.judge.signature, lossy=True)
-        with trial_engine(model, self.history.scratch, self.target) as engine:
-            return plain.judge(cases, [engine.run(case.inputs) for case in cases]).harm
+        try:
+            with trial_engine(model, self.history.scratch, self.target) as engine:
+                judgement = plain.judge(cases, [engine.run(case.inputs) for case in cases])
+        except (InputError, RunError):
+            return math.inf
+        return judgement.harm(ignoring=self.judge.ungated())
 
-    def _passes(self, model: ir.Model, *, lossless: bool) -> bool:
+    def _passes(self, model: ir.Model, *, lossless: bool = True) -> bool:
         try:
             with trial_engine(model, self.history.scratch, self.target) as engine:
                 answers = [engine.run(case.inputs) for case in self.cases]
@@ -102,3 +135,9 @@ class Blame:
                 return not judgement.failures and not check_limits(engine.run, self.probes, allowed)
         except (InputError, RunError):
             return False
+
+
+def _narrowed_by(step: Step) -> list[Suspect]:
+    if not isinstance(step.applied, LossyPass):
+        return []
+    return [(step.applied, entry) for entry in step.applied.log.stored if entry.precision != "fp32"]

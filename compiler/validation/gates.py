@@ -14,17 +14,19 @@ from tensorsmith.compiler.validation.measures import Measure, OutputPair, differ
 from tensorsmith.compiler.validation.reference import Case
 from tensorsmith.errors import RecipeError
 from tensorsmith.signature import Array, Batch, Signature
+from tensorsmith.units import format_figure
 
-ACCURACY_GATES = ("max_abs_error", "min_cosine", "max_kl", "min_top1_agreement", "max_metric_drop")
+SCORE_GATES = ("max_kl", "min_top1_agreement", "max_metric_drop")
+ACCURACY_GATES = ("max_abs_error", "min_cosine", *SCORE_GATES)
 LOSSY_COSINE = 0.99
 LOSSY_RELATIVE_ERROR = 0.25
 LOSSY_INTEGER_AGREEMENT = 0.95
+LOSSLESS_INTEGER_AGREEMENT = 0.999
+"""Not 1, since among many rows float noise decides some near tie in an argmax or a comparison."""
 
 
 def lossless_tolerance(expected: Array, peak: float) -> float:
     """What reordered float sums may change, for an output whose largest magnitude is `peak`."""
-    if expected.dtype.kind != "f":
-        return 0.0
     return (1e-2 if expected.dtype == np.float16 else 1e-4) * peak + 1e-6
 
 
@@ -48,7 +50,10 @@ class Verdict:
 
     def describe(self) -> str:
         gate = f"the default gate {self.gate}" if self.is_default else self.gate
-        return f"{gate} on {self.output!r} is {self.measure.value:.6g}, and the limit is {self.limit:.6g}"
+        value, limit = format_figure(self.measure.value), format_figure(self.limit)
+        if value == limit:
+            value, limit = repr(self.measure.value), repr(self.limit)
+        return f"{gate} on {self.output!r} is {value}, and the limit is {limit}"
 
 
 def figure(measure: Measure) -> dict[str, Any]:
@@ -71,10 +76,9 @@ class Judgement:
     def failures(self) -> list[str]:
         return self.faults + [verdict.describe() for verdict in self.verdicts if not verdict.passed]
 
-    @property
-    def harm(self) -> float:
+    def harm(self, ignoring: Sequence[str]) -> float:
         """One smooth number for comparing two engines."""
-        errors = [figures["relative_error"].value for figures in self.figures.values()]
+        errors = [each["relative_error"].value for name, each in self.figures.items() if name not in ignoring]
         return math.inf if self.faults or not all(map(math.isfinite, errors)) else max(errors, default=0.0)
 
 
@@ -121,6 +125,18 @@ class Judge:
             verdicts += self._verdicts(spec.name, pair, figures[spec.name])
         return Judgement(verdicts, figures, faults)
 
+    def ungated(self) -> list[str]:
+        """The outputs that no gate reads: the recipe's gates have replaced the defaults, and read others."""
+        if not self._named():
+            return []
+        return [spec.name for spec in self.signature.outputs if not self._named(spec.name)]
+
+    def _named(self, output: str | None = None) -> dict[str, float]:
+        """The recipe's accuracy gates, or those among them that read `output`."""
+        unread = () if output is None or output in self._scored() else SCORE_GATES
+        limits = {gate: getattr(self.gates, gate) for gate in ACCURACY_GATES if gate not in unread}
+        return {gate: limit for gate, limit in limits.items() if limit is not None}
+
     def _scored(self) -> list[str]:
         """The outputs that are read as classes."""
         outputs = self.signature.outputs
@@ -151,22 +167,18 @@ class Judge:
         return figures
 
     def _verdicts(self, name: str, pair: OutputPair, figures: dict[str, Measure]) -> Iterator[Verdict]:
-        limits = {gate: limit for gate in ACCURACY_GATES if (limit := getattr(self.gates, gate)) is not None}
-        if name not in self._scored() and limits:
-            limits = {
-                gate: limit for gate, limit in limits.items() if gate in ("max_abs_error", "min_cosine")
-            }
-            is_default = False
-        elif is_default := not limits:
-            limits = self._defaults(pair)
+        is_default = not self._named()
+        limits = self._defaults(pair) if is_default else self._named(name)
         for gate, limit in limits.items():
             yield Verdict(gate, name, limit, figures[gate.partition("_")[2]], is_default)
 
     def _defaults(self, pair: OutputPair) -> dict[str, float]:
+        if not pair.is_float:
+            return {
+                "min_top1_agreement": LOSSY_INTEGER_AGREEMENT if self.lossy else LOSSLESS_INTEGER_AGREEMENT
+            }
         if not self.lossy:
             return {"max_abs_error": lossless_tolerance(pair.expected[0], pair.peak)}
-        if not pair.is_float:
-            return {"min_top1_agreement": LOSSY_INTEGER_AGREEMENT}
         return {"min_cosine": LOSSY_COSINE, "max_relative_error": LOSSY_RELATIVE_ERROR}
 
 

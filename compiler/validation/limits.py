@@ -7,7 +7,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tensorsmith.compiler.validation.gates import layout_mismatch, lossless_tolerance
+from tensorsmith.compiler.validation.gates import (
+    LOSSLESS_INTEGER_AGREEMENT,
+    layout_mismatch,
+    lossless_tolerance,
+)
+from tensorsmith.compiler.validation.measures import masked_in_both
 from tensorsmith.compiler.validation.reference import Probe
 from tensorsmith.errors import InputError, RunError
 from tensorsmith.signature import Array, Batch
@@ -34,13 +39,19 @@ def check_limits(run: Run, probes: Sequence[Probe], allowed_error: float) -> lis
 
 
 def _too_far(expected: Array, actual: Array, allowed_error: float) -> str | None:
+    if (
+        expected.dtype.kind != "f"
+        and (expected == actual).sum() >= LOSSLESS_INTEGER_AGREEMENT * expected.size
+    ):
+        return None
     # Synthetic inputs may be nonsense to the source. Where it has no answer there is nothing to equal.
-    defined = np.isfinite(expected)
+    defined = np.isfinite(expected) & ~masked_in_both(expected, actual)
     wanted, found = expected[defined].astype(np.float64), actual[defined].astype(np.float64)
     error = float(np.abs(wanted - found).max(initial=0))
     if not math.isfinite(error):
         return "is NaN or infinite where the source is finite"
-    tolerance = max(allowed_error, lossless_tolerance(expected, float(np.abs(wanted).max(initial=0))))
+    peak = float(np.abs(wanted).max(initial=0))
+    tolerance = max(allowed_error, lossless_tolerance(expected, peak) if expected.dtype.kind == "f" else 0)
     return (
         f"differs from the source by {error:.3g}, and the limit is {tolerance:.3g}"
         if error > tolerance

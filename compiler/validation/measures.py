@@ -19,6 +19,18 @@ from tensorsmith.signature import Array
 RESAMPLES = 200
 TINY = 1e-300
 SMALLEST_PROBABILITY = 1e-30
+LARGEST_MASK_VALUE = -1e4
+
+
+def masked_in_both(expected: Array, actual: Array) -> Array:
+    """Where both hold the same infinity, or a mask's stand-in for it such as -1e9.
+
+    That is agreement, and has no size: counted as a value, it would dwarf any error in the rest.
+    """
+    filled = expected == expected[np.isfinite(expected)].min(initial=0)
+    is_mask = filled.sum() > 1 and expected[filled][0].item() <= LARGEST_MASK_VALUE
+    masked: Array = (expected == actual) & (np.isinf(expected) | (filled & is_mask))
+    return masked
 
 
 @dataclass(frozen=True)
@@ -70,7 +82,10 @@ class OutputPair:
 
     @cached_property
     def peak(self) -> float:
-        return max(float(np.abs(a[np.isfinite(a)].astype(np.float64)).max(initial=0)) for a in self.expected)
+        values = (
+            a[np.isfinite(a) & ~masked_in_both(a, b)] for a, b in zip(self.expected, self.actual, strict=True)
+        )
+        return max(float(np.abs(each.astype(np.float64)).max(initial=0)) for each in values)
 
     @cached_property
     def _sums(self) -> Array:
@@ -79,8 +94,7 @@ class OutputPair:
         for expected, actual in zip(self.expected, self.actual, strict=True):
             shape = (len(expected), math.prod(expected.shape[1:]))
             a, b = expected.reshape(shape).astype(np.float64), actual.reshape(shape).astype(np.float64)
-            # The same infinity in both, as in masked logits, is agreement and has no size.
-            agreed = np.isinf(a) & (a == b)
+            agreed = masked_in_both(a, b)
             a[agreed] = b[agreed] = 0
             with np.errstate(all="ignore"):
                 error = np.abs(a - b)
@@ -160,7 +174,11 @@ class OutputPair:
 
     def _mean(self, function: Callable[[Array, Array], Array], is_share: bool = False) -> Measure:
         with np.errstate(all="ignore"):
-            return _mean_by_row(list(map(function, self.expected, self.actual)), is_share)
+            values = [
+                function(a, b) if a.size else np.zeros((len(a), 0))
+                for a, b in zip(self.expected, self.actual, strict=True)
+            ]
+        return _mean_by_row(values, is_share)
 
     @staticmethod
     def _scores(output: Array) -> Array:
@@ -218,6 +236,9 @@ def difference(first: Measure, second: Measure) -> Measure:
 def _mean_by_row(values: Sequence[Array], is_share: bool = False) -> Measure:
     totals = np.concatenate([v.sum(axis=tuple(range(1, v.ndim)), dtype=np.float64) for v in values])
     counts = np.concatenate([np.full(len(v), math.prod(v.shape[1:])) for v in values])
+    if not counts.any():
+        # Outputs without elements agree wholly, and diverge by nothing.
+        return Measure(lambda weights: float(is_share), len(totals), is_share)
     return Measure(lambda weights: float(weights @ totals / (weights @ counts)), len(totals), is_share)
 
 

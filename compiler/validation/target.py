@@ -87,6 +87,10 @@ def validate_target(
                 f"max_latency_ms: p99 is {timed['p99_ms']:.3g} ms, and the limit is {limit_ms:g} ms"
             )
     rows = sum(signature.count_rows(case.inputs) for case in reference.cases)
+    ungated = [
+        f"No gate reads the output {name!r}. Add `min_cosine` or `max_abs_error`, which read every output"
+        for name in judge.ungated()
+    ]
     record = {
         "status": "failed" if failures else "passed",
         "failures": failures,
@@ -95,7 +99,7 @@ def validate_target(
             "description": reference.description,
             "rows": rows,
             "synthetic": reference.synthetic,
-            "notes": reference.notes,
+            "notes": reference.notes + ungated,
         },
         **record,
         "shapes": [probe.sizes for probe in probes],

@@ -6,3 +6,6 @@ MANIFEST = "manifest.json"
 VALIDATION = "validation.json"
 REPORT = "report.html"
 SAMPLE = "sample.npz"
+
+REPORT_MARK = ": tensorsmith report</title>"
+"""How the title of every report ends."""

@@ -11,11 +11,11 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from tensorsmith.artifact import MANIFEST
+from tensorsmith.artifact import MANIFEST, REPORT, REPORT_MARK, SAMPLE, VALIDATION
 from tensorsmith.artifact.writing import PARTIAL_SUFFIX
 from tensorsmith.errors import ArtifactError
 
@@ -41,26 +41,28 @@ class Staging:
     def commit(self) -> None:
         for path in (*self.artifact.rglob("*"), self.artifact):
             _sync(path)
-        check_destination(self.destination)
-        if not self.destination.exists():
-            self.artifact.rename(self.destination)
-        elif not _exchange(self.artifact, self.destination):
-            # Two steps on a file system that cannot swap. `_clear` undoes the first if the second never came.
-            self.destination.rename(self.workspace / "previous")
-            self.artifact.rename(self.destination)
+        with exclusive(self.destination):
+            check_destination(self.destination)
+            if not self.destination.exists():
+                self.artifact.rename(self.destination)
+            elif not _exchange(self.artifact, self.destination):
+                # Two steps where a file system cannot swap. `_clear` undoes the first if the second never came.
+                self.destination.rename(self.workspace / "previous")
+                self.artifact.rename(self.destination)
         _sync(self.destination.parent)
 
 
 @contextmanager
 def stage(destination: Path) -> Iterator[Staging]:
     """A workspace that is removed afterwards or, if this process is killed, by the next compile."""
-    destination = destination.resolve()
+    # Unlike pathlib's, these functions do not raise on an unknown user or a loop of links.
+    destination = Path(os.path.realpath(os.path.expanduser(destination)))  # noqa: PTH111
     prefix = f".{destination.name}.compiling-"
-    check_destination(destination)
     try:
+        check_destination(destination)
         destination.parent.mkdir(parents=True, exist_ok=True)
-        # The parent's lock keeps a new workspace from being taken for abandoned before it holds its own.
-        with _locked(destination.parent, wait=True):
+        # The lock keeps a new workspace from being taken for abandoned before it holds its own.
+        with exclusive(destination):
             for other in destination.parent.iterdir():
                 if other.name.startswith(prefix):
                     with suppress(OSError), _locked(other, wait=False):
@@ -70,9 +72,8 @@ def stage(destination: Path) -> Iterator[Staging]:
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise
-        raise ArtifactError(
-            f"cannot write in {destination.parent}: {error.strerror}. Choose another --out"
-        ) from None
+        reason = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
+        raise ArtifactError(f"cannot write in {destination.parent}: {reason}. Choose another --out") from None
     try:
         staging = Staging(destination, workspace)
         staging.artifact.mkdir()
@@ -83,9 +84,14 @@ def stage(destination: Path) -> Iterator[Staging]:
         os.close(holder)
 
 
+def exclusive(artifact: Path) -> AbstractContextManager[None]:
+    """Held by whoever changes an artifact. The lock is its parent's, since the folder itself gets swapped."""
+    return _locked(artifact.resolve().parent, wait=True)
+
+
 def check_destination(destination: Path) -> None:
     """Refuses a place whose replacement would lose anything but an artifact."""
-    if not destination.exists():
+    if not destination.exists() and not destination.is_symlink():
         return
     if not destination.is_dir():
         raise ArtifactError(f"{destination} is a file, not an artifact. Choose another --out")
@@ -94,7 +100,7 @@ def check_destination(destination: Path) -> None:
             f"{destination} is a mount point or holds the current folder, so it cannot be replaced. "
             "Give --out a new folder inside it"
         )
-    own = _recorded_files(destination)
+    own = _recorded_files(destination) or _usual_files(destination)
     for path in sorted(destination.rglob("*")):
         name = path.relative_to(destination).as_posix()
         leftover = (
@@ -115,6 +121,17 @@ def _recorded_files(folder: Path) -> set[str]:
         return {MANIFEST, *content["files"], *content.get("incoming", ())} if ours else set()
     except (OSError, ValueError, KeyError, TypeError):
         return set()
+
+
+def _usual_files(folder: Path) -> set[str]:
+    """For an artifact that has lost its manifest, and is known by its report."""
+    try:
+        if REPORT_MARK not in (folder / REPORT).read_text(errors="replace"):
+            return set()
+    except OSError:
+        return set()
+    engines = {f"{target}/model.onnx{suffix}" for target in ("cpu", "onnx") for suffix in ("", ".data")}
+    return {MANIFEST, VALIDATION, REPORT, SAMPLE, *engines}
 
 
 def _clear(workspace: Path, destination: Path) -> None:

@@ -16,7 +16,7 @@ PARTIAL_SUFFIX = ".partial"
 
 
 def to_json_bytes(content: object) -> bytes:
-    return (json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n").encode()
+    return (json.dumps(content, indent=2, allow_nan=False) + "\n").encode()
 
 
 def seal(folder: Path, manifest: Manifest) -> Manifest:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import sys
 import traceback
 from typing import Annotated
@@ -63,6 +64,8 @@ def _new_app() -> typer.Typer:
 
 def _execute(app: typer.Typer, name: str) -> None:
     """The one place where an error becomes text and an exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name=name)
     except Exception as error:
@@ -71,6 +74,10 @@ def _execute(app: typer.Typer, name: str) -> None:
         if isinstance(error, TensorsmithError):
             print(f"error: {plain(str(error))}", file=sys.stderr)
             sys.exit(error.exit_status)
+        if isinstance(error, MemoryError | OSError):
+            cause = f"out of memory. {error}" if isinstance(error, MemoryError) else str(error)
+            print(f"error: {plain(cause)}", file=sys.stderr)
+            sys.exit(1)
         hint = "" if verbose else " Run again with --verbose for the traceback."
         print(f"internal error: {type(error).__name__}: {plain(str(error))}", file=sys.stderr)
         print(f"This is a fault in tensorsmith; please report it.{hint}", file=sys.stderr)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import io
 import json
+import sys
 import zipfile
+from contextlib import redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -39,7 +41,7 @@ def inspect(folder: Folder, as_json: AsJson = False, verbose: Verbose = False) -
         sizes = {target: manifest.target_bytes(target) for target in manifest.targets}
         show_json(manifest.to_json() | {"bytes": sizes, "validation": validation})
         return
-    details = (tables.tensors(manifest), tables.passes(manifest), tables.gates(validation))
+    details = (tables.tensors(manifest), tables.passes(manifest), *tables.gates(validation))
     for table in (tables.summary(manifest, validation), *details):
         show_table(table)
     show_lines(
@@ -83,7 +85,11 @@ def run(
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, array, allow_pickle=False)
     try:
-        write_atomically(output, buffer.getvalue())
+        # A link, a pipe or a device is written through, not replaced.
+        if output.is_symlink() or (output.exists() and not output.is_file()):
+            output.write_bytes(buffer.getvalue())
+        else:
+            write_atomically(output, buffer.getvalue())
     except OSError as error:
         raise RunError(f"cannot write {output}: {error.strerror}. Choose another --output") from error
     if as_json:
@@ -111,11 +117,13 @@ def validate(
     from tensorsmith.compiler.report import tables
     from tensorsmith.compiler.validation.again import validate_again
 
-    manifest, validation = validate_again(folder, data, recipe, target, TerminalProgress())
+    with redirect_stdout(sys.stderr):
+        manifest, validation = validate_again(folder, data, recipe, target, TerminalProgress())
     if as_json:
         show_json(validation)
     else:
-        show_table(tables.gates(validation))
+        for table in tables.gates(validation):
+            show_table(table)
         show_lines(tables.remarks(manifest, validation))
         show_lines(f"{name}: {record['status']}" for name, record in validation["targets"].items())
     failures = [
@@ -141,12 +149,14 @@ def bench(
     verbose: Verbose = False,
 ) -> None:
     """Measure latency, throughput and peak memory."""
+    from tensorsmith.artifact import SAMPLE
     from tensorsmith.artifact.manifest import read_manifest
     from tensorsmith.compiler.report.tables import Table
     from tensorsmith.runtime.engine import load
     from tensorsmith.runtime.timing import measure, peak_memory, timing_batches
 
-    signature = read_manifest(folder).signature
+    manifest = read_manifest(folder)
+    signature = manifest.signature
     if source and axis:
         raise InputError("--input brings its own sizes. Leave out --axis")
     batches = (
@@ -155,13 +165,34 @@ def bench(
         else timing_batches(signature, _sizes(axis or [], signature))
     )
     with load(folder, target, threads) as engine, TerminalProgress().stage(f"Time {engine.target}"):
+        origin = f"the inputs in {source}" if source else "synthetic inputs"
+        try:
+            engine.run(batches[0])
+        except (InputError, RunError) as error:
+            if source:
+                raise
+            if axis or SAMPLE not in manifest.files:
+                raise type(error)(f"{error}\nThat was on {origin}. Give real ones with --input") from error
+            from tensorsmith.compiler.validation.sample import read_sample
+
+            manifest.verify(folder, [SAMPLE])
+            batches = [read_sample(signature, folder / SAMPLE).cases[0].inputs]
+            origin = "the artifact's sample, since the model refuses synthetic inputs"
         latency = measure(
             engine.run, batches, signature.count_rows(batches[0]), seconds=seconds, most_runs=10**6
         )
         setting = {key: engine.stats()[key] for key in ("target", "threads", "vector_path")}
     shapes = {name: list(array.shape) for name, array in batches[0].items()}
     if as_json:
-        show_json({**setting, "shapes": shapes, **asdict(latency), "peak_memory_bytes": peak_memory()})
+        show_json(
+            {
+                **setting,
+                "inputs": origin,
+                "shapes": shapes,
+                **asdict(latency),
+                "peak_memory_bytes": peak_memory(),
+            }
+        )
         return
     times = map(format_ms, (latency.p50_ms, latency.p95_ms, latency.p99_ms))
     row = [*times, f"{latency.rows_per_second:,.0f} rows/s", format_bytes(peak_memory())]
@@ -170,7 +201,9 @@ def bench(
     )
     inputs = ", ".join(f"{name} {shape}" for name, shape in shapes.items())
     show_lines(
-        [f"{latency.runs:,} runs on {engine.threads} threads, with {source or 'synthetic'} inputs: {inputs}"]
+        [
+            f"{latency.runs:,} runs on {engine.threads} thread{'s' * (engine.threads > 1)}, with {origin}: {inputs}"
+        ]
     )
 
 
@@ -189,11 +222,12 @@ def _read_batch(path: Path, signature: Signature) -> Batch:
 
 def _sizes(settings: list[str], signature: Signature) -> dict[str, int]:
     sizes = {}
-    for name, _, size in (setting.rpartition("=") for setting in settings):
+    for setting in settings:
+        name, _, size = setting.rpartition("=")
         if name not in signature.axes or not size.isdecimal() or int(size) == 0:
             axes = ", ".join(signature.axes) or "none, since all its sizes are fixed"
             raise InputError(
-                f"--axis {name}={size} is not NAME=SIZE with a size of 1 or more. The axes are {axes}"
+                f"--axis {setting} is not NAME=SIZE with a size of 1 or more. The axes are {axes}"
             )
         sizes[name] = int(size)
     return sizes

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import json
+import shlex
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated
 
@@ -36,7 +39,7 @@ def init(
         )
     text = starter_recipe(model, path.absolute().parent)
     if str(out) == "-":
-        sys.stdout.write(text)
+        sys.stdout.write(json.dumps({"text": text}) + "\n" if as_json else text)
         return
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -46,7 +49,7 @@ def init(
     if as_json:
         show_json({"recipe": str(path)})
     else:
-        show_lines([f"Wrote {path}. Next: tensorsmith compile {path}"])
+        show_lines([f"Wrote {path}. Next: tensorsmith compile {shlex.quote(str(path))}"])
 
 
 def compile_recipe(
@@ -63,7 +66,9 @@ def compile_recipe(
     from tensorsmith.compiler.report import tables
 
     try:
-        done = pipeline.compile_recipe(recipe, out, TerminalProgress())
+        # Whatever the model's own code prints is no result.
+        with redirect_stdout(sys.stderr):
+            done = pipeline.compile_recipe(recipe, out, TerminalProgress())
     except GateError as error:
         if as_json:
             show_json({"status": "failed", "report": str(error.report), "error": str(error)})

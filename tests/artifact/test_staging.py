@@ -5,7 +5,7 @@ import pytest
 
 import tensorsmith
 from tensorsmith.artifact import staging
-from tests.towers import contents, python, tower_batch, tower_logits, tower_weights, write_tower
+from tests.towers import contents, python, read_json, tower_batch, tower_logits, tower_weights, write_tower
 
 DIE_AT = """
 import os, signal, sys, tensorsmith
@@ -81,3 +81,28 @@ def test_a_link_to_the_folder_stays_a_link(artifact, tmp_path):
     tensorsmith.compile(write_tower(artifact.parent), tmp_path / "current")
     assert (tmp_path / "current").is_symlink()
     assert not (artifact / "onnx").exists()
+
+
+def test_an_artifact_with_a_damaged_manifest_is_compiled_over(artifact):
+    (artifact / "manifest.json").write_text('{"format_ver')
+    (artifact / "cpu/notes.txt").write_text("mine")
+    with pytest.raises(tensorsmith.ArtifactError, match=r"holds cpu/notes\.txt"):
+        tensorsmith.compile(artifact.parent / "recipe.yaml", artifact)
+    (artifact / "cpu/notes.txt").unlink()
+    assert tensorsmith.load(tensorsmith.compile(write_tower(artifact.parent), artifact)).target == "cpu"
+
+
+@pytest.mark.parametrize("out", ["loop", "model.onnx/inside", "x" * 300, "caf\udce9"], ids=range(4))
+def test_an_impossible_destination_is_refused(tmp_path, out):
+    (tmp_path / "loop").symlink_to("loop")
+    with pytest.raises(tensorsmith.ArtifactError, match="another"):
+        tensorsmith.compile(write_tower(tmp_path), tmp_path / out)
+
+
+def test_the_order_of_globs_is_part_of_the_id(tmp_path):
+    def identify(tables):
+        recipe = write_tower(tmp_path, passes={"quantize_tables": {"tables": dict(tables)}})
+        return read_json(tensorsmith.compile(recipe, tmp_path / "out") / "manifest.json")["id"]
+
+    tables = [("*", "fp16"), ("f*", "int8")]
+    assert identify(tables) != identify(reversed(tables))

@@ -9,8 +9,23 @@ import sys
 import numpy as np
 import pytest
 
+import tensorsmith
 from tensorsmith import cli
-from tests.towers import python, read_json, tower_batch, tower_logits, tower_weights, write_tower
+from tensorsmith.compiler import pipeline
+from tensorsmith.compiler.export import open_source
+from tensorsmith.compiler.validation import again
+from tensorsmith.compiler.validation.target import validate_target
+from tensorsmith.progress import Progress
+from tests.onnx_files import normal, parse
+from tests.towers import (
+    python,
+    read_json,
+    tower_batch,
+    tower_logits,
+    tower_weights,
+    write_recipe,
+    write_tower,
+)
 
 
 @pytest.fixture
@@ -143,3 +158,67 @@ def test_help_loads_nothing_heavy():
     printed = python(code, "--help").stdout
     assert "--out" in printed
     assert printed.endswith("set()\n")
+
+
+def test_validating_again_keeps_the_compiles_figures_and_needs_no_old_data(command, tmp_path):
+    np.savez("old.npz", **tower_batch(300))
+    np.savez("new.npz", **tower_batch(7, seed=2))
+    recipe = write_tower(tmp_path, passes={"quantize": {}}, data={"validation": "old.npz"})
+    summary = command("compile", recipe, "--out", "out").out.partition("Validated on")[0]
+    (tmp_path / "old.npz").unlink()
+    for _ in range(2):
+        command("validate", "out", "--data", "new.npz")
+    shown = command("inspect", "out").out
+    assert shown.startswith(summary)
+    for text in (shown, (tmp_path / "out/report.html").read_text()):
+        assert "Validated on 300 rows of old.npz" in text
+        assert "cpu passed when validated again on 7 rows of new.npz" in text
+
+
+@pytest.mark.parametrize("other", ["compile", "validate"])
+def test_validate_does_not_damage_what_another_command_wrote_meanwhile(command, artifact, monkeypatch, other):
+    def interrupted(*arguments):
+        monkeypatch.setattr(again, "validate_target", validate_target)
+        outcome = validate_target(*arguments)
+        if other == "compile":
+            tensorsmith.compile(write_tower(artifact.parent, tower_weights(seed=4)), artifact)
+        else:
+            again.validate_again(artifact, None, None, "onnx", Progress())
+        return outcome
+
+    monkeypatch.setattr(again, "validate_target", interrupted)
+    command("validate", artifact, "--target", "cpu", status=int(other == "compile"))
+    assert command("inspect", artifact).out.count("passed when validated again") == 2 * (other == "validate")
+
+
+def test_what_a_model_prints_stays_out_of_the_json(command, tmp_path, monkeypatch):
+    def chatty(*arguments):
+        print("loading weights")
+        return open_source(*arguments)
+
+    monkeypatch.setattr(pipeline, "open_source", chatty)
+    printed = command("compile", write_tower(tmp_path), "--json")
+    assert json.loads(printed.out)["status"] == "passed"
+    assert "loading weights" in printed.err
+
+
+def test_run_writes_through_a_link(command, artifact, tmp_path):
+    np.savez("in.npz", **tower_batch(2))
+    (tmp_path / "latest.npz").symlink_to("kept.npz")
+    command("run", artifact, "--input", "in.npz", "--output", "latest.npz")
+    assert np.load("kept.npz")["logits"].shape == (2, 3)
+
+
+def test_bench_uses_the_sample_for_a_model_that_refuses_synthetic_inputs(command, tmp_path):
+    graph = "g (float[n] x, int64[2] size) => (float[a, b] y) { s = Add(size, two) y = Reshape(x, s) }"
+    np.savez("data.npz", x=normal(35), size=[3, 5])
+    recipe = write_recipe(tmp_path, parse(graph, two=np.int64(2)), data={"validation": "data.npz"})
+    command("compile", recipe, "--out", "out")
+    assert "the artifact's sample" in command("bench", "out", "--seconds", 0).out
+    assert "--input" in command("bench", "out", "--axis", "n=11", status=1).err
+
+
+def test_running_out_of_memory_is_no_internal_error(command, artifact):
+    assert command("bench", artifact, "--axis", f"batch={2**55}", status=1).err.startswith(
+        "error: out of memory"
+    )

@@ -1,6 +1,8 @@
+import copy
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -96,3 +98,39 @@ def test_a_large_table_is_held_in_memory_and_outlives_its_file(tmp_path):
         with data.open("r+b") as file:
             file.write(bytes(data.stat().st_size))
         np.testing.assert_array_equal(engine.run({"ids": [40_000, 0, 77]})["y"], table[[40_000, 0, 77]])
+
+
+@pytest.mark.parametrize("ending", ["engine.close()", "pass"])
+def test_a_forked_child_runs_an_inherited_engine_and_exits(artifact, ending):
+    code = f"""
+import os, signal, sys, numpy, tensorsmith
+engine = tensorsmith.load(sys.argv[1], threads=numpy.int64(3))
+batch = dict(user=[1] * 900, history=[[2, 3]] * 900, dense=[[0.5] * 5] * 900)
+before = engine.run(batch)["logits"]
+if os.fork() == 0:
+    signal.alarm(20)
+    same = (engine.run(batch)["logits"] == before).all()
+    {ending}
+    sys.exit(0 if same else 1)
+print(os.wait()[1], (engine.run(batch)["logits"] == before).all())
+"""
+    assert python(code, artifact).stdout == "0 True\n"
+
+
+def test_closing_ends_the_threads(artifact):
+    tensorsmith.load(artifact).close()
+    before = len(list(Path("/proc/self/task").iterdir()))
+    with tensorsmith.load(artifact, threads=9) as engine:
+        engine.run(tower_batch(2))
+    assert len(list(Path("/proc/self/task").iterdir())) < before + 4
+
+
+def test_a_target_that_cannot_run_here_names_those_that_can(tmp_path, monkeypatch, artifact):
+    monkeypatch.setenv("TENSORSMITH_KERNELS", str(tmp_path / "absent.so"))
+    with pytest.raises(tensorsmith.TensorsmithError, match=r"can run here: onnx$"):
+        tensorsmith.load(artifact)
+
+
+def test_a_missing_extra_can_be_raised_in_a_worker_process():
+    error = tensorsmith.MissingExtraError("Exporting", "torch", "export")
+    assert str(copy.deepcopy(error)) == str(error)

@@ -3,7 +3,12 @@ import onnx_ir as ir
 import pytest
 
 import tensorsmith
+from tensorsmith.compiler.recipe import GatesSection
+from tensorsmith.compiler.validation.gates import Judge
+from tensorsmith.compiler.validation.limits import check_limits
+from tensorsmith.compiler.validation.reference import Case, Probe
 from tensorsmith.passes.fuse import Fuse
+from tensorsmith.signature import Signature, TensorSpec
 from tests.onnx_files import normal, parse
 from tests.towers import (
     contents,
@@ -131,3 +136,76 @@ def test_a_model_that_needs_positive_inputs_is_validated_on_them(tmp_path):
     out = tensorsmith.compile(write_recipe(tmp_path, model), tmp_path / "out")
     assert read_json(out / "validation.json")["targets"]["cpu"]["data"]["synthetic"] is True
     assert "synthetic" in (out / "report.html").read_text()
+
+
+def test_quantization_is_blamed_even_for_a_gate_that_float_noise_would_fail(tmp_path):
+    recipe = write_tower(tmp_path, passes=INT4, validate={"max_abs_error": 1e-9})
+    with pytest.raises(tensorsmith.GateError, match=r"pass quantize did the harm.*tighter than float noise"):
+        tensorsmith.compile(recipe, tmp_path / "out")
+
+
+def test_harm_from_two_passes_is_named_at_once_and_the_advice_works(tmp_path):
+    def compile_with(films, second):
+        passes = {
+            "quantize_tables": {"default": "fp16", "tables": {"films": films}},
+            "quantize": {"weights": "fp16", "layers": {"second": second}},
+        }
+        recipe = write_tower(tmp_path, passes=passes, validate={"min_cosine": 0.9999})
+        tensorsmith.compile(recipe, tmp_path / "out")
+
+    both = (
+        r"quantize_tables did the harm, in the table 'films'.*quantize did more harm, in the layer 'second'"
+    )
+    with pytest.raises(tensorsmith.GateError, match=rf"{both}.*With these in fp32, the gates pass"):
+        compile_with("int2", "int4")
+    compile_with("fp32", "fp32")
+
+
+@pytest.mark.parametrize("fill", [-1e4, -1e9, np.finfo(np.float32).min, -np.inf])
+@pytest.mark.parametrize("lossy", [False, True])
+def test_masked_scores_do_not_hide_an_error_in_the_others(fill, lossy):
+    scores, hidden = normal(20, 9), np.arange(9) < 3
+    signature = Signature((), (TensorSpec("y", "float32", ("batch", 9), batch_axis=0),))
+    case = Case({}, {"y": np.where(hidden, np.float32(fill), scores)})
+
+    def failures(error):
+        answer = {"y": np.where(hidden, np.float32(fill), scores + error * normal(9, 20).T)}
+        at_limits = check_limits(lambda inputs: answer, [Probe({}, case)], 0.0)
+        return bool(Judge(GatesSection(), signature, lossy).judge([case], [answer]).failures), bool(at_limits)
+
+    assert failures(1e-6) == (False, False)
+    assert failures(0.5 if lossy else 0.01) == (True, True)
+
+
+@pytest.mark.parametrize(("flipped", "passes"), [(1, True), (30, False)])
+def test_float_noise_may_decide_a_rare_tie_in_an_integer_output(flipped, passes):
+    signature = Signature((), (TensorSpec("best", "int64", ("batch",), batch_axis=0),))
+    case = Case({}, {"best": np.arange(10_000) % 7})
+    answer = {"best": case.expected["best"] + (np.arange(10_000) < flipped)}
+    assert (not Judge(GatesSection(), signature, lossy=False).judge([case], [answer]).failures) == passes
+    assert (not check_limits(lambda inputs: answer, [Probe({}, case)], 0.0)) == passes
+
+
+@pytest.mark.parametrize("gates", [{}, {"max_kl": 0.1, "min_top1_agreement": 0.9}])
+@pytest.mark.parametrize("dtype", ["float32", "int64"])
+def test_outputs_without_elements_agree(gates, dtype):
+    signature = Signature((), (TensorSpec("y", dtype, ("batch", "found"), batch_axis=0),))
+    answer = {"y": np.zeros((4, 0), dtype)}
+    judgement = Judge(GatesSection(**gates), signature, lossy=True).judge([Case({}, answer)], [answer])
+    assert judgement.verdicts
+    assert not judgement.failures
+
+
+def test_an_output_that_no_gate_reads_is_reported_and_not_blamed(tmp_path):
+    graph = """g (float[batch, 64] x, float[batch, 64] z) => (float[batch, 9] logits, float[batch, 7] side) {
+        logits = Gemm<transB = 1>(x, read)  side = Gemm<transB = 1>(z, unread) }"""
+    model = parse(graph, read=normal(9, 64), unread=normal(7, 64))
+
+    def compile_with(limit):
+        passes = {"quantize": {"layers": {"unread": "int4"}}}
+        recipe = write_recipe(tmp_path, model, passes=passes, validate={"max_kl": limit})
+        return tensorsmith.compile(recipe, tmp_path / "out")
+
+    assert "No gate reads the output &#x27;side&#x27;" in (compile_with(0.1) / "report.html").read_text()
+    with pytest.raises(tensorsmith.GateError, match=r"in the layer 'read' \(int8\)\. With it"):
+        compile_with(1e-6)
