@@ -68,8 +68,8 @@ def _axes(
 ) -> dict[str, Axis]:
     names = list(dict.fromkeys(axis for spec in inputs for axis in spec.shape if isinstance(axis, str)))
     for name, given in limits.items():
-        # Export makes an axis with one size a fixed one.
-        if name not in names and (given.min is None or given.min != given.max):
+        # Export may make an axis with one size a fixed one.
+        if name not in names and (given.min or 1) != given.max:
             nearest = difflib.get_close_matches(name, names, 1, cutoff=0)
             fix = f"Did you mean {nearest[0]!r}? Its axes are {', '.join(names)}" if names else "It has none"
             raise RecipeError(f"the model has no dynamic axis {name!r}. {fix}", key=("axes", name))

@@ -35,18 +35,22 @@ class Example:
     sizes: dict[str, int]
     inputs: list[torch.Tensor]
     outputs: dict[str, torch.Tensor]
+    calls: list[str]
+    """PyTorch's functions in the order of their use, which tells whether two examples took the same branches."""
 
 
 class _Bags(TorchFunctionMode):
-    """Completes offsets that must end with the number of ids, and notes the lengths of both."""
+    """Completes offsets that must end with the number of ids, and notes the lengths of both, and every call."""
 
     def __init__(self) -> None:
         super().__init__()
         self.offsets: dict[int, bool] = {}
         """Whether the offsets of each length have that last entry."""
         self.ids: set[int] = set()
+        self.calls: list[str] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        self.calls.append(getattr(func, "__name__", ""))
         call = lookup_arguments(func, args, kwargs or {})
         if call is None or call.get("offsets") is None:
             return func(*args, **(kwargs or {}))
@@ -100,9 +104,12 @@ def _settle(caller: Caller, specs: Sequence[TensorSpec], sizes: dict[str, int], 
     while True:
         bags, inputs = _Bags(), make_inputs(specs, sizes, fill)
         try:
-            return Example(sizes, inputs, _call(caller, inputs, bags, seed=0))
+            return Example(sizes, inputs, _call(caller, inputs, bags, seed=0), bags.calls)
         except ModelError:
             extra = {axis: bags.offsets[size] for axis, size in sizes.items() if size in bags.offsets}
+            # The model may drop that last entry itself.
+            cut = {length + 1 for length in bags.offsets if length not in sizes.values()}
+            extra |= {axis: True for axis, size in sizes.items() if size in cut}
             if not extra.keys() - moved:
                 raise
             moved |= extra.keys()

@@ -6,7 +6,7 @@ import ctypes
 import gc
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
@@ -18,7 +18,7 @@ import torch
 import tensorsmith.dialect
 import tensorsmith.graph
 from tensorsmith.compiler.cache import cached
-from tensorsmith.compiler.export.bounds import confirm_bounds
+from tensorsmith.compiler.export.bounds import Bounds, confirm_bounds
 from tensorsmith.compiler.export.calling import Caller
 from tensorsmith.compiler.export.example import Limits, find_example
 from tensorsmith.compiler.export.failures import blaming
@@ -138,10 +138,7 @@ class ModuleSource(Source):
 
     def _write(self, folder: Path) -> None:
         with self.progress.stage("Export"), self._running(usable_cpus()):
-            # Importing the exporter takes seconds, which a reused export does not pay.
-            from tensorsmith.compiler.export.tracing import trace
-
-            model, ranges = trace(self._open(), self._specs, self._limits, self._example)
+            model, ranges = self._trace()
         with self.progress.stage("Store the weights", files.weight_bytes(model)) as advance:
             files.save(model, folder / GRAPH, advance)
         bounds = confirm_bounds(
@@ -152,6 +149,20 @@ class ModuleSource(Source):
             lambda: trial_engine(files.load(folder / GRAPH), folder),
         )
         (folder / BOUNDS).write_text(json.dumps(bounds))
+
+    def _trace(self) -> tuple[ir.Model, Bounds]:
+        """An axis whose limits leave it one size stays dynamic too, unless the model depends on that size."""
+        # Importing the exporter takes seconds, which a reused export does not pay.
+        from tensorsmith.compiler.export.tracing import trace
+
+        caller = self._open()
+        if freed := {axis: Limits(opt=each.max) for axis, each in self._limits.items() if each.fixed}:
+            with suppress(ModelError):
+                limits = {**self._limits, **freed}
+                example = find_example(caller, self._specs, limits)
+                if example.calls == self._example.calls:
+                    return trace(caller, self._specs, limits, example)
+        return trace(caller, self._specs, self._limits, self._example)
 
     def _check_bounds(self, axis: str, low: int, high: int | None) -> None:
         stated = self._limits.get(axis, Limits())

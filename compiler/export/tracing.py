@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 from collections.abc import Mapping, Sequence
 from contextlib import redirect_stderr, redirect_stdout
+from unittest.mock import patch
 
 import onnx_ir as ir
 import torch
@@ -19,6 +20,7 @@ from tensorsmith.compiler.export.calling import Caller
 from tensorsmith.compiler.export.example import Example, Limits
 from tensorsmith.compiler.export.failures import explain_export
 from tensorsmith.compiler.export.lookups import MarkLookups
+from tensorsmith.compiler.export.pooling import ReduceWholeWindows
 from tensorsmith.compiler.export.tidying import tidy
 from tensorsmith.dialect import OPSET
 from tensorsmith.errors import ModelError
@@ -27,8 +29,13 @@ from tensorsmith.signature import TensorSpec
 
 class _MarkingCaller(Caller):
     def forward(self, inputs: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
-        with MarkLookups():
+        with MarkLookups(), ReduceWholeWindows():
             return super().forward(inputs)
+
+
+def _is_said_to_be_causal(mask: object, is_causal: bool | None = None, size: object = None) -> bool:
+    """PyTorch's transformers branch on a mask's values to find a causal one. Applying it gives the same answer."""
+    return bool(is_causal)
 
 
 def trace(
@@ -52,6 +59,7 @@ def trace(
             # The exporter uses these for its first trace only, and its second gives outputs the example's length.
             register_lstm_while_loop_decomposition(),
             register_gru_while_loop_decomposition(),
+            patch.object(torch.nn.modules.transformer, "_detect_is_causal_mask", _is_said_to_be_causal),
         ):
             program = torch.onnx.export(
                 _MarkingCaller(caller.model, caller.names, widen=caller.widen),

@@ -59,3 +59,10 @@ def test_pytorchs_own_transformer_layers(tmp_path):
     source = open_folder(write_model(tmp_path, inputs, init, forward))
     model = assert_same(source, *({"x": floats(*s, 12), "keep": left_padded(*s)} for s in [(3, 9), (1, 1)]))
     assert "Attention" in op_types(model)
+
+
+def test_a_transformer_takes_a_causal_mask_without_the_hint(tmp_path):
+    init = "self.stack = nn.TransformerEncoder(nn.TransformerEncoderLayer(6, 2, 7, batch_first=True), 1)"
+    forward = "return self.stack(x, mask=nn.Transformer.generate_square_subsequent_mask(x.shape[1]))"
+    write_model(tmp_path, {"x": ("float32", "batch", "tokens", 6)}, init, forward)
+    assert_same(open_folder(tmp_path), {"x": floats(3, 9, 6)}, {"x": floats(1, 1, 6)})
