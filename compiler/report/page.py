@@ -17,7 +17,7 @@ h2 { margin-top: 2rem; font-size: 1.15rem; }
 .scroll { overflow-x: auto; }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
 th, td { text-align: left; vertical-align: top; padding: .3rem 1.2rem .3rem 0; border-bottom: 1px solid #8884; }
-li, p { overflow-wrap: anywhere; }
+li, p { overflow-wrap: anywhere; white-space: pre-line; }
 .passed { color: #1a8a3c; font-weight: 600; }
 .failed { color: #d93025; font-weight: 600; }
 """

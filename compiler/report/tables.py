@@ -11,6 +11,9 @@ from tensorsmith.units import format_bytes, format_figure, format_ms
 
 Record = Mapping[str, Any]
 
+UNSTEADY = 20
+"""A p99 this many times the p50 means that other work took the CPUs."""
+
 FIGURE_TITLES = {
     "auc": "AUC",
     "accuracy": "Accuracy",
@@ -101,9 +104,10 @@ def tensors(manifest: Manifest) -> Table:
             facts = [f"ids {spec.id_range[0]} to {spec.id_range[1]}"] if spec.id_range else []
             facts += [f"cut into bags by {spec.offsets}"] if spec.offsets else []
             rows.append([role, spec.name, spec.describe(), ", ".join(facts)])
-    rows += [
-        ["axis", name, f"min {a.min}, opt {a.opt}, max {a.max}", ""] for name, a in signature.axes.items()
-    ]
+    for name, axis in signature.axes.items():
+        facts = [f"at least {axis.lowest}"] if axis.lowest else []
+        facts += [] if axis.highest is None else [f"at most {axis.highest}"]
+        rows.append(["axis", name, f"min {axis.min}, opt {axis.opt}, max {axis.max}", ", ".join(facts)])
     return Table("Inputs and outputs", ["", "Name", "Type and shape", "Values"], rows)
 
 
@@ -151,6 +155,8 @@ def remarks(manifest: Manifest, validation: Record) -> list[str]:
         if latency:
             where = f"{machine['cpu']}, {machine['threads']} thread{'s' * (machine['threads'] > 1)}"
             lines.append(f"Latency is for a batch of {latency['rows']:,}, on {where}")
+            if latency["p99_ms"] > UNSTEADY * latency["p50_ms"]:
+                lines.append("The timings vary widely, as on a busy machine, so do not rely on their ratios")
     for name, record in later.items():
         lines.append(
             f"{name} {record['status']} when validated again on {record['data']['description']} "

@@ -72,18 +72,15 @@ class Blame:
             suspects.remove(culprits[-1])
             cured = reachable and (not suspects or self._passes(self._narrow(suspects), lossless=False))
 
-        charges: list[str] = []
-        remedies: list[str] = []
+        lines: list[str] = []
         for applied in dict.fromkeys(applied for applied, _ in culprits):
             entries = [entry for owner, entry in culprits if owner is applied]
             named = ", ".join(f"{entry.name!r} ({entry.precision})" for entry in entries)
             kind = applied.unit if len(entries) == 1 else f"{applied.unit}s, worst first,"
-            charges.append(
-                f"The pass {applied.name} did {'more' if charges else 'the'} harm, in the {kind} {named}"
-            )
-            remedies.append(applied.remedy(entries))
+            verb = "also did harm" if lines else "did the harm"
+            lines.append(f"The pass {applied.name} {verb}, in the {kind} {named}. {applied.remedy(entries)}")
             if all(owner is not applied for owner, _ in suspects):
-                remedies.append(f"If that leaves {applied.name} nothing to narrow, remove it from the recipe")
+                lines[-1] += ". If that leaves the pass nothing to narrow, remove it from the recipe"
         these = "it" if len(culprits) == 1 else "these"
         if cured:
             outcome = f"With {these} in fp32, the gates pass"
@@ -94,7 +91,7 @@ class Blame:
             )
         else:
             outcome = "The gate is tighter than float noise and fails without quantization too, so loosen it"
-        return ". ".join([*charges, outcome, *remedies])
+        return ".\n".join([*lines, outcome])
 
     def _worst(self, suspects: list[Suspect]) -> Suspect:
         """Narrows a part of the suspects at a time and follows the part that does most harm."""

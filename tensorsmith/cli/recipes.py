@@ -22,9 +22,9 @@ def init(
     model: Annotated[
         str, typer.Argument(help="A hub id, a Hugging Face folder, an .onnx file or FILE.py:FUNCTION.")
     ],
-    out: Annotated[Path, typer.Option("--out", "-o", help="The recipe to write, or - for stdout.")] = Path(
-        "recipe.yaml"
-    ),
+    out: Annotated[
+        str, typer.Option("--out", "-o", help="The recipe to write, its folder, or - for stdout.")
+    ] = "recipe.yaml",
     force: Annotated[bool, typer.Option("--force", help="Replace a file that is there.")] = False,
     as_json: AsJson = False,
     verbose: Verbose = False,
@@ -32,13 +32,13 @@ def init(
     """Write a commented recipe that fits a model."""
     from tensorsmith.compiler.recipe.starter import starter_recipe
 
-    path = out / "recipe.yaml" if out.is_dir() else out
+    path = Path(out, "recipe.yaml") if out.endswith("/") or Path(out).is_dir() else Path(out)
     if path.exists() and not force:
         raise RecipeError(
             f"{path} already exists, and was left as it is. Choose another --out, or pass --force"
         )
     text = starter_recipe(model, path.absolute().parent)
-    if str(out) == "-":
+    if out == "-":
         sys.stdout.write(json.dumps({"text": text}) + "\n" if as_json else text)
         return
     try:

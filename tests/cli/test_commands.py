@@ -47,6 +47,8 @@ def test_from_init_to_a_run(command, tmp_path):
     write_tower(tmp_path / "models")
     command("init", "models/model.onnx")
     assert "already exists" in command("init", "models/model.onnx", status=2).err
+    command("init", "models/model.onnx", "--out", "new folder/")
+    assert "../models/model.onnx" in (tmp_path / "new folder/recipe.yaml").read_text()
     printed = command("compile", "recipe.yaml")
     assert all(word in printed.out for word in ("Size", "Cosine", "Latency p99", "passed", "synthetic"))
     assert "Validate cpu" in printed.err

@@ -140,7 +140,9 @@ def test_a_model_that_needs_positive_inputs_is_validated_on_them(tmp_path):
 
 def test_quantization_is_blamed_even_for_a_gate_that_float_noise_would_fail(tmp_path):
     recipe = write_tower(tmp_path, passes=INT4, validate={"max_abs_error": 1e-9})
-    with pytest.raises(tensorsmith.GateError, match=r"pass quantize did the harm.*tighter than float noise"):
+    with pytest.raises(
+        tensorsmith.GateError, match=r"(?s)pass quantize did the harm.*tighter than float noise"
+    ):
         tensorsmith.compile(recipe, tmp_path / "out")
 
 
@@ -154,9 +156,9 @@ def test_harm_from_two_passes_is_named_at_once_and_the_advice_works(tmp_path):
         tensorsmith.compile(recipe, tmp_path / "out")
 
     both = (
-        r"quantize_tables did the harm, in the table 'films'.*quantize did more harm, in the layer 'second'"
+        r"quantize_tables did the harm, in the table 'films'.*quantize also did harm, in the layer 'second'"
     )
-    with pytest.raises(tensorsmith.GateError, match=rf"{both}.*With these in fp32, the gates pass"):
+    with pytest.raises(tensorsmith.GateError, match=rf"(?s){both}.*With these in fp32, the gates pass"):
         compile_with("int2", "int4")
     compile_with("fp32", "fp32")
 
@@ -207,5 +209,7 @@ def test_an_output_that_no_gate_reads_is_reported_and_not_blamed(tmp_path):
         return tensorsmith.compile(recipe, tmp_path / "out")
 
     assert "No gate reads the output &#x27;side&#x27;" in (compile_with(0.1) / "report.html").read_text()
-    with pytest.raises(tensorsmith.GateError, match=r"in the layer 'read' \(int8\)\. With it"):
+    with pytest.raises(
+        tensorsmith.GateError, match=r"(?s)in the layer 'read' \(int8\).*With it in fp32, the gates pass"
+    ):
         compile_with(1e-6)
