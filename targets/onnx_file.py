@@ -10,6 +10,7 @@ from tensorsmith.artifact.manifest import TargetRecord
 from tensorsmith.graph import files
 from tensorsmith.graph.builder import operand
 from tensorsmith.graph.checking import check
+from tensorsmith.graph.fences import fence
 from tensorsmith.progress import Advance
 from tensorsmith.version import VERSION
 
@@ -24,6 +25,7 @@ def write(model: ir.Model, folder: Path, advance: Advance) -> TargetRecord:
     for unused in set(model.opset_imports) - domains(model) - {""}:
         del model.opset_imports[unused]
     model.producer_name, model.producer_version = "tensorsmith", VERSION
+    fence(model)
     check(model)
     folder.mkdir()
     files.save(model, folder / "model.onnx", advance)

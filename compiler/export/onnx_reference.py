@@ -13,6 +13,7 @@ import onnxruntime
 from tensorsmith.compiler.export.onnx_cleaning import open_model
 from tensorsmith.errors import ModelError
 from tensorsmith.graph.checking import skeleton
+from tensorsmith.graph.fences import fence
 from tensorsmith.graph.files import weight_bytes
 from tensorsmith.graph.tensors import FileTensor
 from tensorsmith.runtime.executor import EXACT
@@ -30,6 +31,7 @@ class Reference:
     def __init__(self, path: Path) -> None:
         self._name = path.name
         model = open_model(path)
+        fence(model)
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4
         options.intra_op_num_threads = usable_cpus()
