@@ -5,10 +5,11 @@ from __future__ import annotations
 import ast
 from pathlib import Path
 
+import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from tensorsmith.dialect import DOMAIN
+from tensorsmith.dialect import DOMAIN, OPSET
 from tensorsmith.errors import ModelError
 from tensorsmith.graph import files
 from tensorsmith.graph.builder import MODULE
@@ -50,6 +51,7 @@ def open_model(path: Path) -> ir.Model:
             f"{path} is already compiled. Name its source model, or an artifact's onnx/model.onnx"
         )
     model.graph.meta["traced"] = any(TORCH_SCOPES in node.metadata_props for node in model.graph)
+    _lower_opset(model)
     _strip_descriptions(model)
     _forget_shapes(model)
     return model
@@ -62,6 +64,16 @@ def _check_references(model: ir.Model, path: Path) -> None:
             raise ModelError(
                 f"{path} is not a valid ONNX model: nothing computes {value.name!r}. Export it again"
             )
+
+
+def _lower_opset(model: ir.Model) -> None:
+    """To the oldest that defines its operators alike. `onnx.helper` stamps one that ONNX Runtime may refuse."""
+    stamped = model.opset_imports.get("", OPSET)
+    used = {node.op_type for node in model.graph.all_nodes() if node.domain == ""}
+    if OPSET < stamped <= onnx.defs.onnx_opset_version() and all(onnx.defs.has(op, stamped) for op in used):
+        model.opset_imports[""] = max(
+            [OPSET, *(onnx.defs.get_schema(op, stamped).since_version for op in used)]
+        )
 
 
 def _strip_descriptions(model: ir.Model) -> None:

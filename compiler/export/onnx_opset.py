@@ -12,6 +12,7 @@ import onnx_ir as ir
 from tensorsmith.dialect import OPSET
 from tensorsmith.errors import ModelError
 from tensorsmith.graph.builder import Builder, operand, remove, replace, required
+from tensorsmith.graph.checking import infer_shapes
 
 OLDEST = 7
 
@@ -42,6 +43,12 @@ def raise_opset(model: ir.Model) -> None:
             node.version = None
             if node.domain == "":
                 _raise(node, old)
+    if old < 13:
+        # These come last, since only the newer operators' inference finds the rank after a computed reshape.
+        infer_shapes(model)
+        for node in tuple(model.graph.all_nodes()):
+            if node.domain == "" and node.op_type in ("Softmax", "LogSoftmax", "Hardmax"):
+                _raise_softmax(Builder.before(node), node)
     for graph in model.graphs():
         del graph.meta["taken_names"]
 
@@ -76,8 +83,6 @@ def _raise(node: ir.Node, old: int) -> None:
                     _set_input(node, index, build.CastLike(bound, node.inputs[0]))
         case "Dropout" if old < 12:
             attributes.pop("ratio", None)
-        case "Softmax" | "LogSoftmax" | "Hardmax" if old < 13:
-            _raise_softmax(build, node)
         case "RoiAlign" if old < 16:
             attributes.add(ir.AttrString("coordinate_transformation_mode", "output_half_pixel"))
         case "Split" if old < 18 and operand(node, 1) is None:

@@ -27,7 +27,8 @@ from tensorsmith.passes.fuse import (
     swiglu,
 )
 from tensorsmith.passes.fuse.cleanup import clean_up
-from tensorsmith.passes.fuse.editor import Editor, at_each_node
+from tensorsmith.passes.fuse.editor import Editor, at_each_node, place
+from tensorsmith.passes.fuse.matching import stored
 from tensorsmith.passes.recognise.linear import recognise_linears
 
 __all__ = ["Fuse"]
@@ -69,6 +70,13 @@ class Fuse(Pass):
 
     def rewrite(self, model: ir.Model) -> None:
         prune(model)
+        # Even the clean-up changes what ONNX Runtime fuses, and with that the last bits.
+        if rounding := next(filter(_rounds_activations, model.graph.all_nodes()), None):
+            reason = (
+                "the source rounds its activations to integers, so a reordered sum would change its answers"
+            )
+            self.log.decline("every fusion", place(rounding), reason)
+            return
         for _ in range(MOST_ROUNDS):
             # Only ONNX's inference sees through subgraphs, and it builds on what the last round found.
             infer_shapes(model)
@@ -95,6 +103,10 @@ class Fuse(Pass):
             fusion(editor)
             if self.log.applied.total() > before:
                 clean_up(editor)
+
+
+def _rounds_activations(node: ir.Node) -> bool:
+    return node.op_type.startswith(("QuantizeLinear", "DynamicQuantize")) and stored(node.inputs[0]) is None
 
 
 def _known_axes(model: ir.Model) -> int:

@@ -23,7 +23,9 @@ from tensorsmith.passes.fuse.matching import (
 @dataclass(frozen=True)
 class Match:
     x: ir.Value
-    epsilon: ir.Value
+    epsilon: ir.Value | None
+    """None where it is not added under the root."""
+    squared: bool
     means: list[ir.Node]
     nodes: list[ir.Node]
     result: ir.Value
@@ -49,28 +51,31 @@ def _fuse(editor: Editor, node: ir.Node, centred: bool) -> bool:
 
 
 def _match(root: ir.Node) -> Match | None:
-    if not is_op(root, "Sqrt", "Pow") or not (add := producer(root.inputs[0], "Add")):
+    if not is_op(root, "Sqrt", "Pow"):
         return None
-    for variance, epsilon in either_order(add):
+    add = producer(root.inputs[0], "Add")
+    for variance, epsilon in either_order(add) if add else [(required(root, 0), None)]:
         mean = producer(variance, "ReduceMean")
         square = producer(mean.inputs[0], "Pow", "Mul") if mean else None
         if mean is None or square is None:
             continue
         x = required(square, 0)
         squared = scalar(square.inputs[1]) == 2 if square.op_type == "Pow" else square.inputs[1] is x
-        if not squared or not (division := _division(root, x)):
+        if not (division := _division(root, x)):
             continue
-        nodes, result = [square, mean, add, root, *division], division[-1].outputs[0]
+        nodes, result = [square, mean, *filter(None, [add]), root, *division], division[-1].outputs[0]
+        if division[0].op_type == "Add":
+            epsilon = None
         sub = producer(x, "Sub")
         centre = producer(sub.inputs[1], "ReduceMean") if sub else None
         if sub and centre and centre.inputs[0] is sub.inputs[0]:
-            return Match(required(sub, 0), epsilon, [centre, mean], [centre, sub, *nodes], result)
-        return Match(x, epsilon, [mean], nodes, result)
+            return Match(required(sub, 0), epsilon, squared, [centre, mean], [centre, sub, *nodes], result)
+        return Match(x, epsilon, squared, [mean], nodes, result)
     return None
 
 
 def _division(root: ir.Node, x: ir.Value) -> list[ir.Node]:
-    """The nodes that divide `x` by the square root, directly or through its reciprocal."""
+    """The nodes that divide `x` by the square root, directly, through its reciprocal or after an `Add`."""
     y, power = root.outputs[0], 0.5 if root.op_type == "Sqrt" else scalar(root.inputs[1])
     if power == -0.5:
         return [node for node in readers(y, "Mul") if partner(node, y) is x][:1]
@@ -81,6 +86,10 @@ def _division(root: ir.Node, x: ir.Value) -> list[ir.Node]:
             for product in readers(node.outputs[0], "Mul"):
                 if partner(product, node.outputs[0]) is x:
                     return [node, product]
+    for add in readers(y, "Add") if power == 0.5 else ():
+        for node in readers(add.outputs[0], "Div"):
+            if node.inputs[0] is x:
+                return [add, node]
     return []
 
 
@@ -95,6 +104,10 @@ def _check(editor: Editor, found: Match) -> int:
             raise NearMiss("it normalises over another axis than the last")
         if not mean.attributes.get_int("keepdims", 1):
             raise NearMiss("a mean drops its axis, and so is broadcast along another")
+    if not found.squared:
+        raise NearMiss("it takes the mean of something other than squares")
+    if found.epsilon is None:
+        raise NearMiss("its epsilon is added outside the square root, or it has none")
     if (epsilon := scalar(found.epsilon)) is None or not epsilon >= 0:
         raise NearMiss("its epsilon is not one constant number of at least zero")
     if not editor.sizes.same(found.x, found.result):

@@ -100,7 +100,15 @@ def test_an_operator_that_the_runtime_has_only_in_old_versions_is_named(tmp_path
 
 
 def test_a_newer_operator_set_stays(tmp_path):
-    assert open_proto(parse(AFFINE, 24, w=normal(40, 30)), tmp_path).export().opset_imports[""] == 24
+    model = parse("g (float[n, 40] x) => (float[n, 40] y) { y = Swish(x) }", 24)
+    assert open_proto(model, tmp_path).export().opset_imports[""] == 24
+
+
+def test_an_old_softmax_over_the_last_axis_stays_one_node_after_a_computed_reshape(tmp_path):
+    text = """g (float[n, 40] x) => (y) { s = Shape(x) first = Constant <value = int64[1] {0}> ()
+        n = Gather(s, first) rest = Constant <value = int64[2] {5, 8}> () shape = Concat <axis = 0> (n, rest)
+        r = Reshape(x, shape) y = Softmax <axis = 2> (r) }"""
+    assert "Flatten" not in op_types(agreeing(open_proto(parse(text, 11), tmp_path), x=normal(3, 40)))
 
 
 def test_functions_constants_and_weights_listed_as_inputs(tmp_path):
@@ -248,3 +256,8 @@ def test_large_inline_weights_stay_in_the_file(tmp_path):
     model = agreeing(source, x=normal(3, 601))
     assert isinstance(model.graph.initializers["w"].const_value, FileTensor)
     assert list(source.hashes) == ["model.onnx"]
+
+
+def test_the_operator_set_that_onnx_stamps_by_default_is_taken(tmp_path):
+    model = parse(AFFINE, onnx.defs.onnx_opset_version(), w=normal(40, 30))
+    assert agreeing(open_proto(model, tmp_path), x=normal(3, 40)).opset_imports[""] == 23

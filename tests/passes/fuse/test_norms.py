@@ -69,3 +69,21 @@ def test_a_scale_with_another_broadcast_stays(name, centred, shape):
     result = fused(g, y=g.Mul(norm(g, g.fed("x", [5, 5]), centred)[0], g.drawn(*shape)))
     assert result.ops == [f"{name}alization", "Mul"]
     assert "each column" in result.reasons("scale or shift into norm")
+
+
+@pytest.mark.parametrize(("power", "outside", "reason"), [(4, False, "squares"), (2, True, "outside")])
+def test_another_formula_is_reported(power, outside, reason):
+    g = Net()
+    x, epsilon = g.fed("x", ["batch", 7]), g.constant(0.1, np.float32)
+    mean = g.ReduceMean(g.Pow(x, g.constant(power, np.float32)), g.ints(-1))
+    result = fused(g, y=g.Div(x, g.Add(g.Sqrt(mean), epsilon) if outside else g.Sqrt(g.Add(mean, epsilon))))
+    assert "Sqrt" in result.ops
+    assert reason in result.reasons("RMSNorm")
+
+
+def test_nothing_is_reordered_in_a_model_that_rounds_its_activations():
+    g = Net()
+    y, step = norm(g, g.fed("x", ["batch", 7]), True)[0], g.constant(0.1, np.float32)
+    result = fused(g, y=g.DequantizeLinear(g.QuantizeLinear(y, step), step))
+    assert "Sqrt" in result.ops
+    assert "rounds its activations" in result.reasons("every fusion")
