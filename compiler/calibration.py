@@ -25,8 +25,9 @@ SAMPLE_ROWS = 256
 def profile_inputs(
     model: ir.Model, source_key: str, data: Dataset, scratch: Path, progress: Progress
 ) -> dict[str, InputProfile]:
-    """The profile of each module's input, cached by the model, its layers and the rows that were run."""
-    modules = list(_readers(model).values())
+    """The profile of each layer's input, by its weight's name. It is cached by model, layers and data."""
+    readers = list(_readers(model).values())
+    modules = [[layer.name for layer in layers] for layers in readers]
 
     def make(folder: Path) -> None:
         with (folder / "profiles.npz").open("wb") as file:
@@ -42,22 +43,22 @@ def profile_inputs(
 
     seen: dict[str, list[InputProfile]] = {}
     with np.load(folder / "profiles.npz") as saved:
-        for index, names in enumerate(modules):
+        for index, layers in enumerate(readers):
             profile = InputProfile(saved[f"peaks {index}"], saved[f"rows {index}"])
-            for name in names:
-                seen.setdefault(name, []).append(profile)
+            for layer in layers:
+                seen.setdefault(str(layer.weight.name), []).append(profile)
     return {name: InputProfile.merged(profiles) for name, profiles in seen.items()}
 
 
-def _readers(model: ir.Model) -> dict[ir.Value, list[str]]:
-    readers: dict[ir.Value, list[str]] = {}
+def _readers(model: ir.Model) -> dict[ir.Value, list[linear.Linear]]:
+    readers: dict[ir.Value, list[linear.Linear]] = {}
     for layer in map(linear.read, filter(linear.matches, model.graph)):
-        readers.setdefault(layer.x, []).extend(part.module for part in layer.parts)
+        readers.setdefault(layer.x, []).append(layer)
     return readers
 
 
 def _run(model: ir.Model, data: Dataset, scratch: Path, progress: Progress) -> dict[str, Array]:
-    modules = list(_readers(model).values())
+    modules = [layers[0].name for layers in _readers(model).values()]
     found: dict[str, list[Array]] = {}
     if not modules:
         return {}
@@ -68,13 +69,13 @@ def _run(model: ir.Model, data: Dataset, scratch: Path, progress: Progress) -> d
                 found.setdefault(name, []).append(array)
             advance(1)
     profiles = {}
-    for index, names in enumerate(modules):
+    for index, module in enumerate(modules):
         peaks = profiles[f"peaks {index}"] = np.max(found[f"peaks {index}"], axis=0)
         rows = np.concatenate(found[f"rows {index}"])
         profiles[f"rows {index}"] = rows[:: max(1, len(rows) // SAMPLE_ROWS)]
         if not (np.isfinite(peaks).all() and np.isfinite(rows).all()):
             raise DataError(
-                f"calibrating on {data.description} gives NaN or infinity at the input of {names[0]}. "
+                f"calibrating on {data.description} gives NaN or infinity at the input of {module}. "
                 "Check the data, and the weights before that layer"
             )
     return profiles

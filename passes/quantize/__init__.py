@@ -1,11 +1,11 @@
-"""`quantize`: narrows the weights of linear layers and convolutions, and the inputs of linear layers."""
+"""`quantize`: narrows the weights of products, convolutions and recurrent layers, and linear layers' inputs."""
 
 from __future__ import annotations
 
 import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
@@ -17,26 +17,13 @@ from tensorsmith.graph.tensors import cast, dims, map_rows
 from tensorsmith.passes import naming, ranges
 from tensorsmith.passes.base import LossyPass, Stored
 from tensorsmith.passes.quantize.blocks import Grid
+from tensorsmith.passes.quantize.layers import Layer, find_layers
 from tensorsmith.passes.quantize.plan import WeightPlan
 from tensorsmith.passes.quantize.smoothing import InputProfile, choose_input_scale
 
 KEY = ("passes", "quantize")
 WIDTH_ORDER: tuple[WeightFormat, ...] = ("int4", "int8", "fp16", "fp32")
 WORTH_A_MENTION_BYTES = 64 << 10
-
-
-@dataclass
-class Layer:
-    """One weight and the nodes that use it. It is narrowed once, so that what was tied stays tied."""
-
-    weight: ir.Value
-    is_linear: bool
-    nodes: list[ir.Node] = field(default_factory=list)
-    modules: list[str] = field(default_factory=list)
-
-    @property
-    def name(self) -> str:
-        return " + ".join(self.modules)
 
 
 @dataclass(frozen=True)
@@ -56,10 +43,10 @@ class Quantize(LossyPass):
         self.plan = plan
         self.from_onnx = from_onnx
         self.profiles: Mapping[str, InputProfile] = {}
-        """Each module's input in calibration. Layers that have one are smoothed."""
+        """The input that met each weight in calibration, by the weight's name. Layers that have one are smoothed."""
 
     def check_names(self, model: ir.Model) -> None:
-        names = [module for layer in self._layers(model) for module in layer.modules]
+        names = [module for layer in find_layers(model, self.from_onnx) for module in layer.modules]
         naming.require_matches(self.plan.skip, names, "layer", (*KEY, "skip"))
         naming.require_matches(self.plan.layers, names, "layer", (*KEY, "layers"))
 
@@ -75,7 +62,7 @@ class Quantize(LossyPass):
 
     def rewrite(self, model: ir.Model) -> None:
         build = Builder(model.graph)
-        layers = self._layers(model)
+        layers = find_layers(model, self.from_onnx)
         for layer in layers:
             if self.only is not None and layer.name not in self.only:
                 continue
@@ -88,26 +75,14 @@ class Quantize(LossyPass):
             values = (narrowed.weight, narrowed.scales, narrowed.input_scale)
             size = sum(tensor_of(value).nbytes for value in values if value is not None)
             self.log.stored.append(Stored(layer.name, format, tensor.nbytes, size))
-            self.log.applied[f"{format} {'linear layers' if layer.is_linear else 'convolutions'}"] += 1
-            (self._rewire_linear if layer.is_linear else self._rewire_convolution)(layer, narrowed, format)
-        self._describe(model, {layer.weight for layer in layers})
-
-    def _layers(self, model: ir.Model) -> list[Layer]:
-        layers: dict[ir.Value, Layer] = {}
-        for node in model.graph:
-            weight = builder.operand(node, 1)
-            if weight is None or not weight.is_initializer() or tensor_of(weight).dtype != ir.DataType.FLOAT:
-                continue
-            if linear.matches(node):
-                modules = [part.module for part in linear.read(node).parts]
-            elif node.domain == "" and node.op_type in ("Conv", "ConvTranspose"):
-                modules = [naming.module_of(weight.name or "", self.from_onnx)]
-            else:
-                continue
-            layer = layers.setdefault(weight, Layer(weight, linear.matches(node)))
-            layer.nodes.append(node)
-            layer.modules += [module for module in modules if module not in layer.modules]
-        return list(layers.values())
+            self.log.applied[f"{format} {layer.kind}"] += 1
+            self._rewire_others(layer, narrowed, format)
+            self._rewire_linears(layer, narrowed, format)
+            if any(map(embedding_bag.matches, layer.weight.consumers())):
+                self.log.notes.append(
+                    f"{layer.name} is tied to a table, which keeps a float32 copy. `quantize_tables` narrows that"
+                )
+        self._describe(model, layers)
 
     def _precision(self, layer: Layer) -> WeightFormat:
         asked = {self.plan.precision_of(module) for module in layer.modules}
@@ -133,14 +108,11 @@ class Quantize(LossyPass):
         matrix = map_rows(tensor, lambda rows: rows.reshape(len(rows), inputs), tensor.dtype, [inputs])
         if format != "int8" and format != "int4":
             return Narrowed(build.weight(f"{name}.fp16", cast(matrix, ir.DataType.FLOAT16)))
-        rounds_input = layer.is_linear and self.plan.activations != "float"
+        rounds_input = bool(layer.linears) and self.plan.activations != "float"
         grid = Grid(format, self.plan.block_size_for(format, inputs), headroom=rounds_input)
-        profiles = [self.profiles[module] for module in layer.modules if module in self.profiles]
-        scale = (
-            choose_input_scale(matrix, InputProfile.merged(profiles), grid)
-            if profiles and rounds_input
-            else None
-        )
+        # Only a linear layer can scale its input to make up for a smoothed weight.
+        profile = self.profiles.get(str(name)) if rounds_input and not layer.others else None
+        scale = None if profile is None else choose_input_scale(matrix, profile, grid)
         if scale is not None:
             matrix = map_rows(matrix, lambda rows: rows / scale, matrix.dtype)
             self.log.applied["smoothed layers"] += 1
@@ -152,8 +124,8 @@ class Quantize(LossyPass):
             None if scale is None else build.weight(f"{name}.input_scale", ir.Tensor(scale)),
         )
 
-    def _rewire_linear(self, layer: Layer, narrowed: Narrowed, format: WeightFormat) -> None:
-        for node in layer.nodes:
+    def _rewire_linears(self, layer: Layer, narrowed: Narrowed, format: WeightFormat) -> None:
+        for node in layer.linears:
             changed = replace(
                 linear.read(node),
                 format=format,
@@ -165,23 +137,26 @@ class Quantize(LossyPass):
             )
             builder.replace_node(node, [linear.write(Builder.before(node), changed)])
 
-    def _rewire_convolution(self, layer: Layer, narrowed: Narrowed, format: WeightFormat) -> None:
+    def _rewire_others(self, layer: Layer, narrowed: Narrowed, format: WeightFormat) -> None:
+        if not layer.others:
+            return
         shape = dims(tensor_of(layer.weight))
-        build = Builder.before(layer.nodes[0])
+        build = Builder.before(layer.others[0][0])
         restored = dequantize.write(
             build, narrowed.weight, narrowed.scales, format, narrowed.block_size, shape
         )
-        for node in layer.nodes:
-            node.replace_input_with(1, restored)
+        for node, index in layer.others:
+            node.replace_input_with(index, restored)
         if self.plan.activations == "int8":
-            self.log.decline("int8 activations", layer.name, "convolutions compute in float32")
+            self.log.decline("int8 activations", layer.name, "only linear layers compute in integers")
 
-    def _describe(self, model: ir.Model, considered: set[ir.Value]) -> None:
-        done = " ".join(self.log.applied)
-        if "convolutions" in done:
-            self.log.notes.append(
-                "Convolutions are stored narrow and widened at load: smaller on disk, not faster"
-            )
+    def _describe(self, model: ir.Model, layers: list[Layer]) -> None:
+        done, considered = " ".join(self.log.applied), {layer.weight for layer in layers}
+        for kind in dict.fromkeys(layer.kind for layer in layers if not layer.linears):
+            if kind in done:
+                self.log.notes.append(
+                    f"{kind.capitalize()} are stored narrow and widened at load: smaller on disk, not faster"
+                )
         if self.plan.activations != "float" and ("int8 linear" in done or "int4 linear" in done):
             who = "The cpu target quantizes" if self.plan.activations == "auto" else "Every target quantizes"
             self.log.notes.append(
@@ -198,5 +173,5 @@ class Quantize(LossyPass):
                 }
                 large = tensor.dtype.is_floating_point() and tensor.nbytes >= WORTH_A_MENTION_BYTES
                 if large and weight not in considered and readers - {dequantize.OP_TYPE}:
-                    reason = f"it is read by {', '.join(sorted(readers))}, not by a float32 linear layer or convolution"
+                    reason = f"it is read by {', '.join(sorted(readers))}, not by a float32 layer of the main graph"
                     self.log.decline(f"{self.plan.weights} weights", name, reason)

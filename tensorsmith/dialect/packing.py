@@ -27,7 +27,11 @@ def unpack(packed: Array, bits: int, count: int) -> Array:
 
 def unpack_in_graph(build: Builder, packed: ir.Value, bits: int, count: int) -> ir.Value:
     """`unpack` in standard operators."""
-    places = np.arange(count) * bits
-    spread = build.Gather(packed, build.constant(places // 8, np.int64), axis=1)
-    shifted = build.BitShift(spread, build.constant(places % 8, np.uint8), direction="RIGHT")
-    return build.BitwiseAnd(shifted, build.constant((1 << bits) - 1, np.uint8))
+    shifts = np.arange(0, 8, bits)
+    shifted = build.BitShift(
+        build.Unsqueeze(packed, build.ints(2)), build.constant(shifts, np.uint8), direction="RIGHT"
+    )
+    codes = build.Flatten(build.BitwiseAnd(shifted, build.constant((1 << bits) - 1, np.uint8)))
+    return (
+        build.Slice(codes, build.ints(0), build.ints(count), build.ints(1)) if count % len(shifts) else codes
+    )

@@ -52,5 +52,6 @@ def decode(
     else:
         codes = build.Cast(weight, to=ir.DataType.FLOAT)
     # Not DequantizeLinear: ONNX Runtime swaps that for a kernel that also rounds the layer's input.
-    block_of = build.constant(np.arange(inputs) // block_size, np.int32)
+    places = build.Range(*(build.constant(bound, np.int64) for bound in (0, inputs, 1)))
+    block_of = build.Div(places, build.ints(block_size))
     return build.Mul(codes, build.Gather(build.Cast(scales, to=ir.DataType.FLOAT), block_of, axis=1))

@@ -4,6 +4,7 @@ import pytest
 from tensorsmith.compiler.trial import trial_engine
 from tensorsmith.dialect import linear
 from tensorsmith.dialect.linear import Linear, Part
+from tensorsmith.dialect.standard import lower
 from tensorsmith.graph.files import weight_bytes
 from tensorsmith.passes.quantize import Quantize
 from tensorsmith.passes.quantize.plan import WeightPlan
@@ -84,7 +85,7 @@ def test_smoothing_lets_activations_survive_outlying_channels(run):
     loudness = np.where(np.arange(256) % 50 == 7, 300, 1).astype(np.float32)
     weight, seen, x = normal(40, 256) / loudness, normal(200, 256) * loudness, normal(30, 256) * loudness
     plain, _ = quantize(layers(a=weight), "int8", "int8")
-    profiles = {"a": InputProfile(np.abs(seen).max(0), seen)}
+    profiles = {"a.weight": InputProfile(np.abs(seen).max(0), seen)}
     smoothed, log = quantize(layers(a=weight), "int8", "int8", profiles=profiles)
     assert error(run(smoothed, x), x @ weight.T) < 0.02 < 0.3 < error(run(plain, x), x @ weight.T)
     assert log.applied["smoothed layers"] == 1
@@ -120,3 +121,39 @@ def test_convolutions_are_stored_narrow(format, limit):
     feeds = {"x": normal(2, 5, 6, 6)}
     assert 0 < error(run_standard(narrowed, feeds)["y"], run_standard(model, feeds)["y"]) < limit
     assert (log.stored[0].name, log.stored[0].bytes_after <= 7 * 45 * 2) == ("conv", True)
+
+
+OTHER_READERS = {
+    "on the left": ((45, 70), (70, 3), lambda g, x, w: g.MatMul(w, x)),
+    "stacked": ((3, 45, 70), (3, 2, 45), lambda g, x, w: g.MatMul(x, w)),
+    "reshaped": ((1, 45, 70), (2, 45), lambda g, x, w: g.MatMul(x, g.Reshape(w, g.ints(45, 70)))),
+    "einsum": ((45, 70), (2, 45), lambda g, x, w: g.Einsum(x, w, equation="bi,io->bo")),
+    "grouped and transposed": ((6, 50, 3, 3), (2, 6, 4, 5), lambda g, x, w: g.ConvTranspose(x, w, group=2)),
+    "recurrent": ((1, 120, 40), (1, 2, 40), lambda g, x, w: g.GRU(x, w, w, hidden_size=40)),
+    "tied both ways": (
+        (45, 70),
+        (2, 70),
+        lambda g, x, w: g.MatMul(linear.write(g, Linear(x, w, (Part("w", 45),), 70)), w),
+    ),
+}
+
+
+@pytest.mark.parametrize(("weight", "shape", "apply"), OTHER_READERS.values(), ids=OTHER_READERS)
+def test_weights_of_other_operators_are_stored_narrow_and_once(run, weight, shape, apply):
+    g, weight, x = Sketch(), normal(*weight) / 8, normal(*shape)
+    model = g.finish(a=apply(g, g.input("x", shape), g.named("w", weight)))
+    narrowed, log = quantize(model, "int8")
+    assert 0 < error(run(narrowed, x), run_standard(model, {"x": x})["a"]) < 0.03
+    assert weight_bytes(narrowed) < 0.27 * weight.nbytes
+    assert [entry.name for entry in log.stored] == ["w"]
+
+
+def test_rotary_frequencies_are_no_layer():
+    g = Sketch()
+    model = g.finish(a=g.MatMul(g.named("frequencies", normal(1, 64, 1)), g.input("x", [2, 1, 9])))
+    assert not quantize(model, "int4")[1].stored
+
+
+def test_the_standard_definition_adds_no_weights_of_its_own():
+    model, _ = quantize(layers(a=normal(3, 4001)), "int4")
+    assert weight_bytes(lower(model)) < weight_bytes(model) + 200
