@@ -43,24 +43,31 @@ def _mark_range(specs: Specs, lookup: Lookup) -> None:
         specs[ids] = replace(specs[ids], id_range=(0, fewest(known[1] + 1 if known else None) - 1))
     elif node := producer(ids, "Gather", "Slice", "Split"):
         whole = _behind(required(node, 0), KEEPS_SHAPE)
-        if not _is_integer_input(specs, whole) or not isinstance(width := specs[whole].shape[-1], int):
+        if not _is_integer_input(specs, whole):
             return
-        if columns := _columns(node, ids, len(specs[whole].shape), width):
-            rows = specs[whole].column_rows or (None,) * width
-            marked = tuple(fewest(each) if column in columns else each for column, each in enumerate(rows))
-            specs[whole] = replace(specs[whole], column_rows=marked)
+        spec = specs[whole]
+        for axis in [spec.column_axis] if spec.column_rows else range(-len(spec.shape), 0):
+            width = spec.shape[axis]
+            if isinstance(width, int) and (
+                columns := _columns(node, ids, (axis, axis + len(spec.shape)), width)
+            ):
+                rows = spec.column_rows or (None,) * width
+                marked = tuple(
+                    fewest(each) if column in columns else each for column, each in enumerate(rows)
+                )
+                specs[whole] = replace(spec, column_rows=marked, column_axis=axis)
 
 
-def _columns(node: ir.Node, part: ir.Value, rank: int, width: int) -> set[int]:
-    """The columns of the last axis that `part` is, if it is whole columns and they are constant."""
-    every, last = np.arange(width), (-1, rank - 1)
+def _columns(node: ir.Node, part: ir.Value, axis: tuple[int, int], width: int) -> set[int]:
+    """The columns that `part` is, if it is whole columns and they are constant. `axis` is counted from both ends."""
+    every = np.arange(width)
     first, second, axes, steps = (constant(operand(node, index)) for index in range(1, 5))
     if node.op_type == "Slice":
-        if first is None or second is None or axes is None or axes.tolist() not in ([-1], [rank - 1]):
+        if first is None or second is None or axes is None or axes.size != 1 or axes.item() not in axis:
             return set()
         plain = operand(node, 4) is None or (steps is not None and steps.tolist() == [1])
         return set(every[first.item() : second.item()].tolist()) if plain else set()
-    if node.attributes.get_int("axis", 0) not in last or (first is None and operand(node, 1) is not None):
+    if node.attributes.get_int("axis", 0) not in axis or (first is None and operand(node, 1) is not None):
         return set()
     if node.op_type == "Gather":
         return set() if first is None else set((first.ravel() % width).tolist())

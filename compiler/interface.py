@@ -13,9 +13,9 @@ import onnx_ir as ir
 from tensorsmith.compiler.export.source import Source
 from tensorsmith.compiler.id_inputs import mark_lookups
 from tensorsmith.compiler.recipe import AxisSection
+from tensorsmith.compiler.validation.reference import synthetic_case
 from tensorsmith.errors import ModelError, RecipeError
 from tensorsmith.signature import Array, Axis, Signature, TensorSpec
-from tensorsmith.synthetic import synthetic_batch
 
 DEFAULT_BATCH = Axis(1, 16, 256)
 DEFAULT_AXIS = Axis(1, 32, 128)
@@ -104,7 +104,7 @@ def _fit_defaults(signature: Signature, source: Source, limits: Mapping[str, Axi
     for changes in ({}, *({name: axis} for name, axis in known.items()), known) if known else ():
         fitted = replace(signature, axes=signature.axes | changes)
         with suppress(ModelError):
-            source.run(synthetic_batch(fitted, positive=True))
+            synthetic_case(source, fitted, {})
             return fitted
     return signature
 
@@ -115,15 +115,14 @@ def _try_rows(signature: Signature, source: Source) -> Signature:
     if name is None:
         return signature
     extra = any(spec.last_offset and spec.shape == (name,) for spec in signature.inputs)
-    batch = synthetic_batch(signature, {name: TRIAL_ROWS + extra})
     try:
-        whole = source.run(batch)
-        parts = [source.run(signature.take_rows(batch, rows)) for rows in TRIAL_PARTS]
+        whole = synthetic_case(source, signature, {name: TRIAL_ROWS + extra})
+        parts = [source.run(signature.take_rows(whole.inputs, rows)) for rows in TRIAL_PARTS]
     except ModelError:
         return signature
     outputs, independent = [], True
     for spec in signature.outputs:
-        answers = [whole[spec.name], *(part[spec.name] for part in parts)]
+        answers = [whole.expected[spec.name], *(part[spec.name] for part in parts)]
         counts = [TRIAL_ROWS, *map(len, TRIAL_PARTS)]
         rank = min(answer.ndim for answer in answers)
         axis = next((i for i in range(rank) if [answer.shape[i] for answer in answers] == counts), None)

@@ -39,7 +39,8 @@ class TensorSpec:
     id_range: tuple[int, int] | None = None
     """The lowest and highest valid value, where every element is looked up in a table."""
     column_rows: tuple[int | None, ...] | None = None
-    """For each column of the last axis, the rows of the table that looks it up, where columns go their own ways."""
+    """For each column along `column_axis`, the rows of the table that looks it up, where columns go their own ways."""
+    column_axis: int = -1
     smallest_table: int | None = None
     """The fewest rows among the tables that look up any part of it. Synthetic ids stay below this."""
     offsets: str | None = None
@@ -48,6 +49,11 @@ class TensorSpec:
     """True on an offsets input that ends with the number of ids, and so has one entry more than bags."""
     lengths: bool = False
     """True on an input that stands for offsets and holds each bag's length instead."""
+
+    def rows_by_column(self, unknown: int) -> Array:
+        """`column_rows`, shaped to broadcast against the input."""
+        rows = np.array([each or unknown for each in self.column_rows or (None,)])
+        return rows.reshape(-1, *[1] * (-1 - self.column_axis))
 
     def describe(self) -> str:
         return f"{self.dtype} [{', '.join(map(str, self.shape))}]"
@@ -72,7 +78,7 @@ class Signature:
             if spec.id_range is not None:
                 _check_ids(spec.name, array, *spec.id_range)
             if spec.column_rows is not None:
-                _check_columns(spec.name, array, spec.column_rows)
+                _check_columns(spec.name, array, spec.rows_by_column(0))
         for name, axis in self.axes.items():
             if axis.lowest or axis.highest is not None:
                 _check_bounds(name, axis, *sizes[name])
@@ -209,11 +215,10 @@ def _check_ids(name: str, ids: Array, low: int, high: int) -> None:
     raise _out_of_range(name, ids, (ids < low) | (ids > high), low, high)
 
 
-def _check_columns(name: str, ids: Array, column_rows: tuple[int | None, ...]) -> None:
-    rows = np.array([each or 0 for each in column_rows])
+def _check_columns(name: str, ids: Array, rows: Array) -> None:
     wrong = ((ids < 0) | (ids >= rows)) & (rows > 0)
     if wrong.any():
-        raise _out_of_range(name, ids, wrong, 0, rows[np.argmax(wrong) % len(rows)] - 1)
+        raise _out_of_range(name, ids, wrong, 0, np.broadcast_to(rows, ids.shape)[wrong][0] - 1)
 
 
 def _out_of_range(name: str, ids: Array, wrong: Array, low: int, high: int) -> InputError:

@@ -47,9 +47,7 @@ def synthetic_batch(
 
 def _values(rng: np.random.Generator, spec: TensorSpec, shape: tuple[int, ...], positive: bool) -> Array:
     if spec.smallest_table is not None:
-        rows = np.array(
-            [each or spec.smallest_table for each in spec.column_rows or ()] or spec.smallest_table
-        )
+        rows = spec.rows_by_column(spec.smallest_table) if spec.column_rows else spec.smallest_table
         end = np.minimum(rows, np.iinfo(spec.dtype).max) if "int" in spec.dtype else 2
         return rng.integers(np.minimum(int(positive), end - 1), end, shape)
     if ("mask" in spec.name.lower() or spec.dtype == "bool") and len(shape) >= 2:

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from tensorsmith.compiler.export.calling import Caller
 from tensorsmith.compiler.export.failures import blaming
 from tensorsmith.compiler.export.lookups import lookup_arguments
+from tensorsmith.compiler.export.state import keeping_attributes
 from tensorsmith.errors import ModelError
 from tensorsmith.signature import TensorSpec
 
@@ -70,7 +71,8 @@ def find_example(caller: Caller, specs: Sequence[TensorSpec], limits: Mapping[st
         sizes = _choose_sizes(axes, limits, unstated)
         for fill in (None, 0, 1) if sizes not in tried else ():
             try:
-                return _repeatable(caller, _settle(caller, specs, dict(sizes), fill))
+                with keeping_attributes(caller.model):
+                    return _repeatable(caller, _settle(caller, specs, dict(sizes), fill))
             except ModelError as error:
                 if error.__cause__ is None:
                     raise

@@ -23,6 +23,7 @@ from tensorsmith.passes.recognise.ids import source_inputs
 
 MARKER_DOMAIN = "tensorsmith.export"
 PAST_ANY_TABLE = 2**40
+EXACT_IN_FLOAT32 = 2**24
 
 
 def lookup_arguments(function: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> dict[str, Any] | None:
@@ -44,6 +45,8 @@ class MarkLookups(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func is functional.one_hot:
+            return self._checked_one_hot(*args, **kwargs)
         if func is torch.embedding:
             call: dict[str, Any] | None = {**dict(zip(("weight", "indices"), args, strict=False)), **kwargs}
         else:
@@ -79,6 +82,13 @@ class MarkLookups(TorchFunctionMode):
             version=1,
         )
         return result if table.dtype == torch.float32 else result.to(table.dtype)
+
+    def _checked_one_hot(self, tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
+        """The exporter gives zeros for a class that PyTorch refuses. Looking it up among the classes refuses it too."""
+        if isinstance(num_classes, int) and 0 < num_classes <= EXACT_IN_FLOAT32:
+            classes = torch.arange(num_classes, dtype=torch.float32)[:, None]
+            tensor = self.__torch_function__(functional.embedding, (), (tensor, classes)).squeeze(-1).long()
+        return functional.one_hot(tensor, num_classes)
 
 
 def write_lookups(model: ir.Model) -> None:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.overrides import TorchFunctionMode
 
-POOLS = {
+POOLS: dict[str, tuple[int, Callable[..., torch.Tensor]]] = {
     "max_pool1d": (1, torch.amax),
     "max_pool2d": (2, torch.amax),
     "avg_pool1d": (1, torch.mean),

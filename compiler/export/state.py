@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import onnx_ir as ir
 import torch
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from tensorsmith.compiler.export.calling import OTHER_FLOATS
 from tensorsmith.graph.tensors import RowTensor
@@ -51,6 +53,23 @@ def all_tensors(module: torch.nn.Module) -> Iterator[torch.Tensor]:
 
     for child in module.modules():
         yield from within(vars(child), 4)
+
+
+@contextmanager
+def keeping_attributes(module: torch.nn.Module) -> Iterator[None]:
+    """Undoes the body's assignments to numbers and tensors, such as a cache filled for one size of input."""
+    holders = [
+        each
+        for child in module.modules()
+        if not isinstance(child, LazyModuleMixin)
+        for each in (vars(child), child._buffers)
+    ]
+    before = [dict(each) for each in holders]
+    try:
+        yield
+    finally:
+        for holder, old in zip(holders, before, strict=True):
+            holder.update({k: v for k, v in old.items() if isinstance(holder.get(k), int | torch.Tensor)})
 
 
 def make_float32(module: torch.nn.Module) -> set[str]:

@@ -64,7 +64,7 @@ def record_answers(
                 )
                 break
             if data is None:
-                cases.append(_synthetic_case(source, signature, index))
+                cases.append(_case_at_opt(source, signature, index))
             else:
                 batch = data.batches[index]
                 cases.append(Case(batch, source.run(batch), data.labels[index] if data.labels else None))
@@ -79,16 +79,20 @@ def _with_nan(answers: Batch) -> list[str]:
     return [name for name, array in answers.items() if array.dtype.kind == "f" and np.isnan(array).any()]
 
 
-def _synthetic_case(source: Source, signature: Signature, seed: int) -> Case:
+def synthetic_case(source: Source, signature: Signature, sizes: Mapping[str, int], seed: int = 0) -> Case:
     """Values of either sign or, where the source has no finite answer for those, positive ones."""
-    batch = synthetic_batch(signature, seed=seed)
+    batch = synthetic_batch(signature, sizes, seed)
     with suppress(ModelError):
         answers = source.run(batch)
         if all(np.isfinite(each).all() for each in answers.values()):
             return Case(batch, answers)
-    batch = synthetic_batch(signature, seed=seed, positive=True)
+    batch = synthetic_batch(signature, sizes, seed, positive=True)
+    return Case(batch, source.run(batch))
+
+
+def _case_at_opt(source: Source, signature: Signature, seed: int) -> Case:
     try:
-        return Case(batch, source.run(batch))
+        return synthetic_case(source, signature, {}, seed)
     except ModelError as error:
         sizes = ", ".join(f"{name}={axis.opt}" for name, axis in signature.axes.items()) or "its fixed sizes"
         raise ModelError(
@@ -111,9 +115,10 @@ def record_probes(
         shapes = ([sizes[a] if isinstance(a, str) else a for a in spec.shape] for spec in signature.inputs)
         if sum(map(math.prod, shapes)) > MOST_PROBE_ELEMENTS:
             return _TOO_LARGE
-        inputs = synthetic_batch(signature, sizes, seed=len(probes) + SYNTHETIC_BATCHES)
         try:
-            probes.append(Probe(sizes, Case(inputs, source.run(inputs))))
+            probes.append(
+                Probe(sizes, synthetic_case(source, signature, sizes, len(probes) + SYNTHETIC_BATCHES))
+            )
         except ModelError as error:
             return str(error).splitlines()[0]
         return None

@@ -72,3 +72,24 @@ def test_a_text_model_with_few_positions_needs_no_axes_or_data(tmp_path):
     """
     batches = ({"tokens": ids(2, 2, length) + 1} for length in (3, 9))
     compiled(tmp_path, {"tokens": ["int64", "batch", "sequence"]}, init, forward, *batches)
+
+
+def test_a_cache_that_grows_with_the_input_limits_nothing(tmp_path):
+    forward = """
+        if len(x) > self.filled:
+            self.filled, self.angles = len(x), torch.arange(len(x)).cos()
+        return x * self.angles[: len(x), None]
+    """
+    compiled(tmp_path, X, "self.filled, self.angles = 0, None", forward, {"x": floats(300, 3)})
+
+
+def test_each_feature_of_one_input_and_a_one_hot_class_are_checked(tmp_path):
+    inputs = {"features": ["int64", "batch", 2, "items"], "kind": ["int64", "batch"]}
+    init = "self.bags = nn.ModuleList(nn.EmbeddingBag(rows, 3) for rows in (5, 50))"
+    forward = "return sum(bag(features[:, i]) for i, bag in enumerate(self.bags)) + F.one_hot(kind, 3)"
+    batch = {"features": np.array([[[0, 4, 1], [49, 5, 0]]]), "kind": np.array([2])}
+    path = compiled(tmp_path, inputs, init, forward, batch)
+    bad = np.array([[[0, 4, 1], [50, 5, 0]]])
+    assert_refused(path, batch | {"features": bad}, r"features\[0, 1, 0\] is 50. Valid ids are 0 to 49")
+    for kind in (-1, 3):
+        assert_refused(path, batch | {"kind": np.array([kind])}, "negative or too large")
