@@ -93,3 +93,13 @@ def test_each_feature_of_one_input_and_a_one_hot_class_are_checked(tmp_path):
     assert_refused(path, batch | {"features": bad}, r"features\[0, 1, 0\] is 50. Valid ids are 0 to 49")
     for kind in (-1, 3):
         assert_refused(path, batch | {"kind": np.array([kind])}, "negative or too large")
+
+
+@pytest.mark.parametrize("layer", ["GRU", "LSTM"])
+def test_a_recurrent_layer_survives_an_empty_input(tmp_path, layer):
+    inputs, init = {"x": ["float32", "batch", "steps", 3]}, f"self.rnn = nn.{layer}(3, 5, batch_first=True)"
+    path = compiled(tmp_path, inputs, init, "return self.rnn(x)[0]", {"x": floats(2, 7, 3)})
+    with tensorsmith.load(path) as engine:
+        assert engine.run({"x": floats(0, 7, 3)})["output"].shape == (0, 7, 5)
+        with pytest.raises(tensorsmith.TensorsmithError, match=r"x \[2, 0, 3\]"):
+            engine.run({"x": floats(2, 0, 3)})
