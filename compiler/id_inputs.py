@@ -10,6 +10,7 @@ import onnx_ir as ir
 from tensorsmith.dialect import embedding_bag
 from tensorsmith.dialect.embedding_bag import Lookup
 from tensorsmith.graph.builder import operand, required
+from tensorsmith.graph.tensors import dims
 from tensorsmith.passes.recognise.constants import constant, producer
 from tensorsmith.passes.recognise.ids import origins, source_inputs
 from tensorsmith.signature import TensorSpec
@@ -26,18 +27,22 @@ def mark_lookups(model: ir.Model, specs: Specs) -> tuple[TensorSpec, ...]:
     specs = dict(specs)
     for node in filter(embedding_bag.matches, model.graph):
         for lookup in embedding_bag.read(node):
-            _mark_range(specs, lookup)
+            _mark_range(specs, lookup.ids, lookup.rows)
             _mark_offsets(specs, lookup)
+    # Weights that are no float32 matrix are still gathered by ONNX's own operator, which wraps a negative id.
+    for node in model.graph:
+        if node.op_type == "Gather" and (table := required(node, 0).const_value) is not None:
+            _mark_range(specs, required(node, 1), dims(table)[node.attributes.get_int("axis", 0)])
     return tuple(specs.values())
 
 
-def _mark_range(specs: Specs, lookup: Lookup) -> None:
+def _mark_range(specs: Specs, taken: ir.Value, table_rows: int) -> None:
     def fewest(rows: int | None) -> int:
-        return min(lookup.rows, rows or lookup.rows)
+        return min(table_rows, rows or table_rows)
 
-    for value in specs.keys() & origins(lookup.ids):
+    for value in specs.keys() & origins(taken):
         specs[value] = replace(specs[value], smallest_table=fewest(specs[value].smallest_table))
-    ids = _behind(lookup.ids, KEEPS_EVERY_ELEMENT)
+    ids = _behind(taken, KEEPS_EVERY_ELEMENT)
     if _is_integer_input(specs, ids):
         known = specs[ids].id_range
         specs[ids] = replace(specs[ids], id_range=(0, fewest(known[1] + 1 if known else None) - 1))

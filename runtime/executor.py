@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import ctypes
 import os
+import re
 import weakref
 from pathlib import Path
 
 import onnxruntime
 
 from tensorsmith.artifact.manifest import TargetRecord
+from tensorsmith.dialect import DOMAIN, LOOKUP_NODE
 from tensorsmith.errors import ArtifactError, InputError, RunError
 from tensorsmith.runtime import kernels
 from tensorsmith.runtime.tables import read_into_huge_pages
 from tensorsmith.runtime.threads import usable_cpus
 from tensorsmith.signature import Batch
 
-KERNEL_DOMAIN = "tensorsmith"
 FATAL_ONLY = 4
 EXACT = {
     "session.disable_quant_qdq": "1",
@@ -44,7 +45,7 @@ class Executor:
         if not target.prepack:
             options.add_session_config_entry("session.disable_prepacking", "1")
         self.vector_path: str | None = None
-        if KERNEL_DOMAIN in target.needs:
+        if DOMAIN in target.needs:
             self.vector_path = kernels.vector_path()
             options.register_custom_ops_library(str(kernels.library_path()))
         # The session reads these arrays in place, so they live as long as it does.
@@ -92,8 +93,12 @@ def _explain(message: str, batch: Batch) -> Exception:
     if kernels.INPUT_ERROR_PREFIX in message:
         return InputError(message.partition(kernels.INPUT_ERROR_PREFIX)[2].strip())
     shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in batch.items())
-    if "out of data bounds" in message:
+    if found := re.search(rf"Name:'{LOOKUP_NODE}(.*)__\d+'.*idx=(-?\d+) .*\[-(\d+),", message):
+        index, rows = int(found[2]), int(found[3])
         return InputError(
-            f"an id computed from the inputs ({shapes}) is negative or too large for its table: {message}"
+            f"table {found[1]!r} got the id {index + rows if index < 0 else index}, computed from {shapes}. "
+            f"Valid ids are 0 to {rows - 1} (a table of {rows} rows)"
         )
+    if "out of data bounds" in message:
+        return InputError(f"an index computed from the inputs ({shapes}) is negative or too large: {message}")
     return RunError(f"the engine failed on {shapes}: {message}")

@@ -7,7 +7,6 @@ import json
 import re
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 
-import numpy as np
 import onnx_ir as ir
 import torch
 from onnx_ir.passes.common import IdentityEliminationPass, InlinePass, NameFixPass, RemoveUnusedOpsetsPass
@@ -42,7 +41,6 @@ def tidy(
     _rename(model, names | dict(zip(model.graph.outputs, outputs, strict=True)))
     _name_axes(model, specs, symbols)
     write_lookups(model)
-    _guard_recurrent_layers(model)
     prune(model)
     RemoveUnusedOpsetsPass()(model)
     model.opset_imports[DOMAIN] = VERSION
@@ -107,15 +105,6 @@ def _separate_outputs(graph: ir.Graph) -> None:
             copy = Builder(graph).Identity(value)
             copy.type, copy.shape = value.type, value.shape
             graph.outputs[position] = copy
-
-
-def _guard_recurrent_layers(model: ir.Model) -> None:
-    """ONNX Runtime aborts the process when these get no rows or no steps. A reshape fails first."""
-    for node in tuple(model.graph.all_nodes()):
-        if node.op_type in ("LSTM", "GRU", "RNN"):
-            build, steps = Builder.before(node), required(node, 0)
-            same = build.Reshape(steps, build.Max(build.Shape(steps), build.constant(1, np.int64)))
-            node.replace_input_with(0, same)
 
 
 def _rename(model: ir.Model, names: dict[ir.Value, str]) -> None:

@@ -8,3 +8,5 @@ DOMAIN = "tensorsmith"
 VERSION = 1
 OPSET = 23
 """The oldest standard operator set that a graph has once it is exported."""
+LOOKUP_NODE = "lookup in "
+"""In standard ONNX, the name of a Gather from a table starts with this, so that a runtime can explain its error."""

@@ -15,7 +15,7 @@ from typing import Literal, cast
 import numpy as np
 import onnx_ir as ir
 
-from tensorsmith.dialect import DOMAIN
+from tensorsmith.dialect import DOMAIN, LOOKUP_NODE
 from tensorsmith.dialect.table_formats import TableFormat, gather_rows
 from tensorsmith.graph.builder import Builder, required, tensor_of
 from tensorsmith.graph.tensors import dims
@@ -144,9 +144,12 @@ def define(build: Builder, node: ir.Node) -> list[ir.Value]:
 def _define_lookup(build: Builder, lookup: Lookup) -> ir.Value:
     ids = build.Cast(lookup.ids, to=ir.DataType.INT64)
     flat = build.Reshape(ids, build.ints(-1))
-    # Gather would count a negative id from the end. Sent past the end, it is the error that it should be.
-    checked = build.Where(build.Less(flat, build.ints(0)), build.ints(lookup.rows), flat)
+    # Gather would count a negative id from the end. Moved below that range, it is the error that it should be.
+    checked = build.Where(build.Less(flat, build.ints(0)), build.Sub(flat, build.ints(lookup.rows)), flat)
     rows = gather_rows(build, lookup.table, lookup.format, lookup.dim, checked)
+    # A table that the model computes has no name, and its number of rows is not known.
+    for gather in checked.consumers() if lookup.name else ():
+        gather.name = build.fresh(f"{LOOKUP_NODE}{lookup.name}")
     if lookup.weights is not None:
         rows = build.Mul(rows, _column(build, build.Reshape(lookup.weights, build.ints(-1))))
 

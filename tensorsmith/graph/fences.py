@@ -1,17 +1,19 @@
-"""Keeps ONNX Runtime from fusing, as it loads a graph, formulas that only look like those it knows.
+"""Adds nodes that change nothing, where ONNX Runtime would otherwise give a wrong answer or abort.
 
 Its norm fusions check the operators and little else, and then give another answer with no error. A `Sum` of
-one operand changes nothing, breaks the pattern, and unlike an `Identity` is not removed first.
+one operand breaks the pattern, and unlike an `Identity` is not removed first.
 """
 
 from __future__ import annotations
 
+import numpy as np
 import onnx_ir as ir
 
 from tensorsmith.graph.builder import Builder, required
 
 ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Pow")
 NORM_PARTS = (*ARITHMETIC, "ReduceMean", "Cast")
+RECURRENT = ("LSTM", "GRU", "RNN")
 NORM_DEPTH = 6
 """The most nodes from a norm's first mean to its square root."""
 
@@ -19,6 +21,8 @@ NORM_DEPTH = 6
 def fence(model: ir.Model) -> None:
     names = Builder(model.graph)
     for node in tuple(model.graph.all_nodes()):
+        if node.domain == "" and node.op_type in RECURRENT:
+            _refuse_empty_input(node, names)
         for index, value in enumerate(node.inputs if node.domain == "" else ()):
             source = None if value is None else value.producer()
             if source is not None and source.domain == "" and _misleads(source, node, index):
@@ -27,6 +31,21 @@ def fence(model: ir.Model) -> None:
                 guard = ir.node("Sum", [value], outputs=[output], name=names.fresh("Fence"))
                 node.prepend(guard)
                 node.replace_input_with(index, output)
+
+
+def _refuse_empty_input(layer: ir.Node, names: Builder) -> None:
+    """A recurrent layer aborts the process when it gets no rows or no steps. This reshape fails first."""
+
+    def add(op_type: str, *inputs: ir.Value, **attributes: ir.TensorProtocol | int) -> ir.Value:
+        output = ir.Value(name=names.fresh("fenced"))
+        layer.prepend(ir.node(op_type, inputs, attributes, outputs=[output], name=names.fresh("Fence")))
+        return output
+
+    steps, one = required(layer, 0), add("Constant", value=ir.Tensor(np.ones(1, np.float64)))
+    # Before operator set 12, which a source file may have, Max takes floats only.
+    sizes = add("Cast", add("Shape", steps), to=ir.DataType.DOUBLE)
+    filled = add("Cast", add("Max", sizes, one), to=ir.DataType.INT64)
+    layer.replace_input_with(0, add("Reshape", steps, filled))
 
 
 def _misleads(source: ir.Node, reader: ir.Node, index: int) -> bool:

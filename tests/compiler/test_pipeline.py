@@ -190,3 +190,15 @@ def test_names_stay_text_in_the_report(tmp_path):
     ).read_text()
     assert "<script>" not in report
     assert "&lt;script&gt;alert(1)" in report
+
+
+def test_a_computed_id_out_of_range_is_named_on_every_target(tmp_path):
+    init, forward = "self.fields = nn.Embedding(30, 4)", "return self.fields(ids + torch.tensor([0, 20]))"
+    write_model(tmp_path, {"ids": ["int64", "batch", 2]}, init, forward, targets=["cpu", "onnx"])
+    out = tensorsmith.compile(tmp_path / "recipe.yaml", tmp_path / "out")
+    for target in ("cpu", "onnx"):
+        for ids, value in (([[-3, 0]], -3), ([[0, 11]], 31)):
+            with pytest.raises(
+                tensorsmith.InputError, match=rf"table 'fields'.* {value}\b.*Valid ids are 0 to 29"
+            ):
+                tensorsmith.load(out, target).run({"ids": ids})

@@ -134,3 +134,34 @@ def test_a_target_that_cannot_run_here_names_those_that_can(tmp_path, monkeypatc
 def test_a_missing_extra_can_be_raised_in_a_worker_process():
     error = tensorsmith.MissingExtraError("Exporting", "torch", "export")
     assert str(copy.deepcopy(error)) == str(error)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    ("table", "result"),
+    [
+        (normal(50), "float[batch]"),
+        (normal(50, 2, 3), "float[batch, 2, 3]"),
+        (np.arange(50)[::-1], "int64[batch]"),
+    ],
+)
+def test_a_negative_id_is_not_wrapped_in_a_weight_that_is_no_float_matrix(tmp_path, target, table, result):
+    model = parse(f"g (int64[batch] ids) => ({result} y) {{ y = Gather(table, ids) }}", table=table)
+    with tensorsmith.load(
+        tensorsmith.compile(write_recipe(tmp_path, model, targets=[target]), tmp_path / "o")
+    ) as engine:
+        np.testing.assert_array_equal(engine.run({"ids": [49, 0]})["y"], table[[49, 0]])
+        with pytest.raises(tensorsmith.InputError, match=r"ids\[1\] is -1\. Valid ids are 0 to 49"):
+            engine.run({"ids": [3, -1]})
+
+
+@pytest.mark.parametrize("opset", [11, 23])
+def test_a_recurrent_layer_in_an_onnx_source_survives_an_empty_input(tmp_path, opset):
+    graph = (
+        "g (float[steps, batch, 3] x) => (float[steps, 1, batch, 5] y) { y = GRU<hidden_size = 5>(x, w, r) }"
+    )
+    model = parse(graph, opset, w=normal(1, 15, 3), r=normal(1, 15, 5))
+    with tensorsmith.load(tensorsmith.compile(write_recipe(tmp_path, model), tmp_path / "out")) as engine:
+        assert engine.run({"x": normal(4, 0, 3)})["y"].shape == (4, 1, 0, 5)
+        with pytest.raises(tensorsmith.RunError, match=r"x \[0, 2, 3\]"):
+            engine.run({"x": normal(0, 2, 3)})
