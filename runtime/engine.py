@@ -7,13 +7,13 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
 
 from tensorsmith.artifact.manifest import Manifest, read_manifest
 from tensorsmith.errors import ArtifactError, InputError, RunError, TensorsmithError
+from tensorsmith.runtime.admission import Admission
 from tensorsmith.runtime.executor import Executor
 from tensorsmith.runtime.threads import usable_cpus
 from tensorsmith.signature import Batch
@@ -30,13 +30,7 @@ class Engine:
         self.target = target
         self.threads = threads
         self._signature = manifest.signature
-        checked = manifest.targets[target].checked_inputs
-        self._to_check = replace(
-            self._signature,
-            inputs=tuple(
-                replace(s, id_range=None) if s.name in checked else s for s in self._signature.inputs
-            ),
-        )
+        self._admission = Admission(self._signature, manifest.targets[target].checked_inputs)
         self._executor: Executor | None = Executor(folder, manifest.targets[target], threads)
         self._vector_path = self._executor.vector_path
         self._lock = threading.Lock()
@@ -53,7 +47,7 @@ class Engine:
                     f"adapters={adapters!r} was given, and {self.name!r} has no adapters. Leave it out"
                 )
             try:
-                batch = self._to_check.conform(inputs)
+                batch = self._admission.admit(inputs)
                 rows = self._signature.count_rows(batch)
                 outputs = executor.run(batch) if rows else self._run_empty(executor, batch)
             except TensorsmithError:

@@ -20,14 +20,14 @@ def build(model: ir.Model, folder: Path, advance: Advance) -> TargetRecord:
     record = onnx_file.write(lower(model, keep=is_native), folder, advance)
     graph = files.load(folder.parent / record.model).graph
     lookups = [lookup for node in graph if embedding_bag.matches(node) for lookup in embedding_bag.read(node)]
-    ids = {lookup.ids for lookup in lookups}
+    checked = {value for lookup in lookups for value in (lookup.ids, lookup.offsets)}
     tables = [
         TableRecord(str(table.name), tensor.dtype.numpy().name, list(dims(tensor)), tensor.offset)
         for table in dict.fromkeys(lookup.table for lookup in lookups)
         if isinstance(tensor := table.const_value, FileTensor)
     ]
     return replace(
-        record, checked_inputs=[str(value.name) for value in graph.inputs if value in ids], tables=tables
+        record, checked_inputs=[str(value.name) for value in graph.inputs if value in checked], tables=tables
     )
 
 

@@ -47,7 +47,7 @@ class TargetRecord:
     fold_constants: bool = True
     """Whether ONNX Runtime may fold constants at load."""
     checked_inputs: list[str] = field(default_factory=list)
-    """Ids that the native kernel reads as they are and checks itself."""
+    """Ids and offsets that the native kernel reads as they are and checks itself."""
     tables: list[TableRecord] = field(default_factory=list)
 
 

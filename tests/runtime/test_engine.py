@@ -165,3 +165,24 @@ def test_a_recurrent_layer_in_an_onnx_source_survives_an_empty_input(tmp_path, o
         assert engine.run({"x": normal(4, 0, 3)})["y"].shape == (4, 1, 0, 5)
         with pytest.raises(tensorsmith.RunError, match=r"x \[0, 2, 3\]"):
             engine.run({"x": normal(0, 2, 3)})
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_layout_seen_before_excuses_no_bad_or_strided_values(artifact, target):
+    batch = tower_batch(4)
+    with tensorsmith.load(artifact, target) as engine:
+        for _ in range(2):
+            for dense in (
+                batch["dense"],
+                np.asfortranarray(batch["dense"]),
+                batch["dense"].astype(np.float64),
+            ):
+                found = engine.run(batch | {"dense": dense, "user": batch["user"][::-1].copy()[::-1]})[
+                    "logits"
+                ]
+                np.testing.assert_allclose(found, tower_logits(batch), atol=1e-5)
+            engine.run(batch)
+            with pytest.raises(tensorsmith.InputError, match=r"user\[2\] is 50"):
+                engine.run(batch | {"user": np.array([0, 1, 50, 3])})
+            with pytest.raises(tensorsmith.InputError, match="does not fit in float32"):
+                engine.run(batch | {"dense": np.full((4, 5), 1e300)})
