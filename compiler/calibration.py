@@ -14,6 +14,7 @@ from tensorsmith.compiler.trial import trial_engine
 from tensorsmith.dialect import linear
 from tensorsmith.errors import DataError
 from tensorsmith.graph.builder import Builder
+from tensorsmith.graph.checking import skeleton
 from tensorsmith.hashing import hash_file, hash_json
 from tensorsmith.passes.quantize.smoothing import InputProfile
 from tensorsmith.progress import Progress
@@ -25,18 +26,20 @@ SAMPLE_ROWS = 256
 def profile_inputs(
     model: ir.Model, source_key: str, data: Dataset, scratch: Path, progress: Progress
 ) -> dict[str, InputProfile]:
-    """The profile of each layer's input, by its weight's name. It is cached by model, layers and data."""
+    """The profile of each layer's input, by its weight's name. It is cached by source, graph and data.
+
+    `model` must have the source's own weights, since only `source_key` stands for them.
+    """
     readers = list(_readers(model).values())
-    modules = [[layer.name for layer in layers] for layers in readers]
 
     def make(folder: Path) -> None:
         with (folder / "profiles.npz").open("wb") as file:
             np.savez(file, allow_pickle=False, **_run(model, data, scratch, progress))
 
-    content = hashlib.sha256()
+    content = hashlib.sha256(skeleton(model).SerializeToString(deterministic=True))
     for name, array in (item for batch in data.batches for item in batch.items()):
         content.update(f"{name}{array.dtype}{array.shape}".encode() + array.tobytes())
-    key = hash_json([source_key, modules, content.hexdigest(), hash_file(Path(__file__))])
+    key = hash_json([source_key, content.hexdigest(), hash_file(Path(__file__))])
     folder, reused = cached("calibration", key, make)
     if reused:
         progress.note("Reused the cached calibration")

@@ -96,7 +96,7 @@ def _compile(file: RecipeFile, staging: Staging, progress: Progress) -> Compiled
     for narrowing in lossy:
         if isinstance(narrowing, Quantize) and calibration and _smooths(file):
             narrowing.profiles = profile_inputs(
-                history.model, source.key, calibration, staging.scratch, progress
+                history.last_lossless, source.key, calibration, staging.scratch, progress
             )
         history.apply(narrowing, progress)
 

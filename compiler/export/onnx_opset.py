@@ -34,11 +34,8 @@ def raise_opset(model: ir.Model) -> None:
     if old < OLDEST:
         raise ModelError(f"it uses operator set {old}, and the oldest supported is {OLDEST}. Export it again")
     model.opset_imports[""] = max(old, OPSET)
-    names = Builder(model.graph)
-    names.fresh("raised")
+    Builder(model.graph).share_names()
     for graph in tuple(model.graphs()):
-        # A subgraph's new names must be new to the graphs around it too.
-        graph.meta["taken_names"] = model.graph.meta["taken_names"]
         for node in tuple(graph):
             node.version = None
             if node.domain == "":
@@ -49,8 +46,6 @@ def raise_opset(model: ir.Model) -> None:
         for node in tuple(model.graph.all_nodes()):
             if node.domain == "" and node.op_type in ("Softmax", "LogSoftmax", "Hardmax"):
                 _raise_softmax(Builder.before(node), node)
-    for graph in model.graphs():
-        del graph.meta["taken_names"]
 
 
 def _raise(node: ir.Node, old: int) -> None:

@@ -87,15 +87,25 @@ class Builder:
         return made
 
     def fresh(self, stem: str) -> str:
-        # The set lives on the graph, so that it is gathered once and shared by all builders.
-        taken: set[str | None] | None = self.graph.meta.get("taken_names")
-        if taken is None:
-            taken = self.graph.meta["taken_names"] = _names_in(self.graph)
+        taken = self._taken()
         number = len(taken)
         while (name := f"{stem}__{number}") in taken:
             number += 1
         taken.add(name)
         return name
+
+    def share_names(self) -> None:
+        """Makes the names that builders give inside subgraphs new to the graphs around them too."""
+        for inner in self.graph.subgraphs():
+            inner.meta["taken_names"] = inner, self._taken()
+
+    def _taken(self) -> set[str | None]:
+        # The set lives on the graph, so that it is gathered once and shared by all builders. A clone inherits
+        # the entry but gathers its own, or its names would depend on what other clones had been through.
+        if self.graph.meta.get("taken_names", (None,))[0] is not self.graph:
+            self.graph.meta["taken_names"] = self.graph, _names_in(self.graph)
+        taken: set[str | None] = self.graph.meta["taken_names"][1]
+        return taken
 
 
 def _names_in(graph: ir.Graph) -> set[str | None]:

@@ -161,6 +161,23 @@ def test_calibration_is_cached_until_the_data_changes(tmp_path):
         compile_recipe(recipe, tmp_path / "out", Notes())
 
 
+def test_a_cached_calibration_gives_the_engine_that_a_fresh_one_would(tmp_path, monkeypatch):
+    def engine_bytes(tables, cache):
+        monkeypatch.setenv("TENSORSMITH_CACHE", str(tmp_path / cache))
+        passes = {"quantize": {"weights": "int4"}, "quantize_tables": {"default": tables}}
+        recipe = write_tower(
+            tmp_path, passes=passes, data={"calibration": "seen.npz"}, validate={"min_cosine": 0.5}
+        )
+        done = compile_recipe(recipe, tmp_path / "out", Notes())
+        assert done.manifest.passes[-1]["applied"]["smoothed layers"]
+        return [done.manifest.files[name] for name in done.manifest.files_of("cpu")]
+
+    batch = tower_batch(200)
+    np.savez(tmp_path / "seen.npz", **batch | {"dense": 50 * batch["dense"]})
+    engine_bytes("int2", "warm")
+    assert engine_bytes("int8", "warm") == engine_bytes("int8", "cold")
+
+
 @pytest.mark.parametrize(
     ("sections", "line", "message"),
     [
