@@ -89,8 +89,8 @@ def _compile(file: RecipeFile, staging: Staging, progress: Progress) -> Compiled
         judge.check_recipe(has_labels=bool(data and data.labels))
         reference = record_answers(source, signature, data, progress)
         probes, unchecked = record_probes(source, signature, recipe.axes, progress)
-        with progress.stage(f"Time {source.framework}"):
-            source_latency = time_at_opt(source.run, signature, reference)
+        with progress.stage(f"Time {source.framework}"), source.runner() as run:
+            source_latency = time_at_opt(run, signature, reference)
 
     calibrated = _calibration_note(file, calibration)
     for narrowing in lossy:

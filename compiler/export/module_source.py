@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import gc
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import asdict
 from importlib.metadata import version
@@ -108,10 +108,19 @@ class ModuleSource(Source):
         return files.load(folder / GRAPH)
 
     def run(self, batch: Batch) -> Batch:
+        with self.runner() as run:
+            return run(batch)
+
+    @contextmanager
+    def runner(self) -> Iterator[Callable[[Batch], Batch]]:
+        with self._running(usable_cpus()), torch.inference_mode():
+            yield self._call
+
+    def _call(self, batch: Batch) -> Batch:
         caller = self._open()
         # Copies, since a model may write to its inputs or return its own state.
         inputs = [torch.from_numpy(np.array(batch[name], order="C")) for name in caller.names]
-        with self._running(usable_cpus()), blaming("the source model", caller.model), torch.inference_mode():
+        with blaming("the source model", caller.model):
             return {name: each.numpy(force=True).copy() for name, each in caller(inputs).items()}
 
     def close(self) -> None:

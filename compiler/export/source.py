@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import MappingProxyType
@@ -52,6 +53,11 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def run(self, batch: Batch) -> Batch:
         """The source model's outputs by name. Raises `ModelError` where the model itself fails."""
+
+    @contextmanager
+    def runner(self) -> Iterator[Callable[[Batch], Batch]]:
+        """`run` with its setup done once, so that timing it does not charge the source for our own work."""
+        yield self.run
 
     @abc.abstractmethod
     def close(self) -> None:

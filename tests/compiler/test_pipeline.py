@@ -8,6 +8,7 @@ import torch
 import yaml
 
 import tensorsmith
+from tensorsmith.compiler.export.module_source import ModuleSource
 from tensorsmith.compiler.pipeline import compile_recipe
 from tensorsmith.progress import Progress
 from tests.onnx_files import normal, parse
@@ -111,6 +112,15 @@ def test_attention_takes_a_batch_of_no_rows(tmp_path):
     batch = {"x": floats(0, 3, 6)}
     found = tensorsmith.load(tensorsmith.compile(tmp_path / "recipe.yaml", tmp_path / "out")).run(batch)
     np.testing.assert_array_equal(found["output"], torch.empty(0, 3, 4).numpy(), strict=True)
+
+
+def test_the_source_is_not_timed_with_our_own_setup(tmp_path, monkeypatch):
+    entered = []
+    running = ModuleSource._running
+    monkeypatch.setattr(ModuleSource, "_running", lambda *a, **k: entered.append(1) or running(*a, **k))
+    write_model(tmp_path, {"x": ["float32", "batch", 3]}, "pass", "return x.relu()")
+    done = compile_recipe(tmp_path / "recipe.yaml", tmp_path / "out", Notes())
+    assert len(entered) < 50 < done.validation["source_latency"]["runs"]
 
 
 def test_the_onnx_target_runs_on_onnxs_own_evaluator(tmp_path):
