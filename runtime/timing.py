@@ -16,6 +16,8 @@ from tensorsmith.signature import Batch, Signature
 from tensorsmith.synthetic import synthetic_batch
 
 FEWEST_RUNS = 5
+SETTLE_SECONDS = 0.01
+SETTLE_TRIES = 50
 MOST_BATCHES = 32
 BATCH_BYTES = 32 << 20
 
@@ -55,6 +57,7 @@ def measure(
             times.append((time.perf_counter() - started) * 1000)
         return times
 
+    _let_threads_settle()
     timed(seconds / 10, 2, max(2, most_runs // 10))
     times = np.sort(timed(seconds, FEWEST_RUNS, most_runs))
     p50, p95, p99 = np.percentile(times, [50, 95, 99]).tolist()
@@ -64,6 +67,15 @@ def measure(
     return Latency(
         len(times), rows, p50, p95, p99, (float(low), float(high)), 1000 * rows / float(times.mean())
     )
+
+
+def _let_threads_settle() -> None:
+    """Idle BLAS and OpenMP threads spin for a while after their work, and would take a core from the timed runs."""
+    for _ in range(SETTLE_TRIES):
+        used = time.process_time()
+        time.sleep(SETTLE_SECONDS)
+        if time.process_time() - used < SETTLE_SECONDS / 4:
+            return
 
 
 def peak_memory() -> int:
