@@ -9,9 +9,9 @@ import onnx_ir as ir
 
 from tensorsmith.dialect import embedding_bag
 from tensorsmith.dialect.embedding_bag import Lookup
-from tensorsmith.graph.builder import operand, required
+from tensorsmith.graph.builder import operand, producer, required
 from tensorsmith.graph.tensors import dims
-from tensorsmith.passes.recognise.constants import constant, producer
+from tensorsmith.passes.recognise.constants import constant
 from tensorsmith.passes.recognise.ids import origins, source_inputs
 from tensorsmith.signature import TensorSpec
 

@@ -7,18 +7,10 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from tensorsmith.graph.builder import Builder, required
+from tensorsmith.graph.builder import Builder, producer, required
 from tensorsmith.passes.fuse import masks
 from tensorsmith.passes.fuse.editor import Editor, NearMiss, other_use, require_float32, require_private
-from tensorsmith.passes.fuse.matching import (
-    either_order,
-    is_op,
-    permutation,
-    producer,
-    readers,
-    scalar,
-    stored,
-)
+from tensorsmith.passes.fuse.matching import either_order, is_op, permutation, readers, scalar, stored
 
 MOST_STEPS = 5
 """How many scalings and masks may stand between the product and the softmax."""

@@ -5,11 +5,11 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from tensorsmith.graph.builder import required, tensor_of
+from tensorsmith.graph.builder import producer, required, tensor_of
 from tensorsmith.graph.tensors import RowTensor, dims, read_rows
 from tensorsmith.passes.fuse.conv_bias import absorb, checked_bias
 from tensorsmith.passes.fuse.editor import Editor, NearMiss, other_use
-from tensorsmith.passes.fuse.matching import is_op, producer, stored
+from tensorsmith.passes.fuse.matching import is_op, stored
 from tensorsmith.signature import Array
 
 

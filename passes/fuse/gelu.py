@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from tensorsmith.graph.builder import required
+from tensorsmith.graph.builder import producer, required
 from tensorsmith.passes.fuse.editor import Editor, NearMiss, require_float32, require_private
-from tensorsmith.passes.fuse.matching import is_op, producer, readers
+from tensorsmith.passes.fuse.matching import is_op, readers
 from tensorsmith.passes.fuse.polynomial import ARITHMETIC, Polynomial, expand
 
 SLOPE = math.sqrt(2 / math.pi)

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from tensorsmith.graph.builder import Builder, required
+from tensorsmith.graph.builder import Builder, producer, required
 from tensorsmith.passes.fuse.editor import Editor, NearMiss, other_use
-from tensorsmith.passes.fuse.matching import is_op, permutation, producer, readers
+from tensorsmith.passes.fuse.matching import is_op, permutation, readers
 
 HEADS_FIRST = (0, 2, 1, 3)
 

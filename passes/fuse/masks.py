@@ -13,9 +13,9 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from tensorsmith.graph.builder import Builder, required
+from tensorsmith.graph.builder import Builder, producer, required
 from tensorsmith.passes.fuse.editor import Editor, NearMiss
-from tensorsmith.passes.fuse.matching import constant, either_order, is_op, producer, scalar
+from tensorsmith.passes.fuse.matching import constant, either_order, is_op, scalar
 
 LOWEST = np.finfo(np.float32).min
 NEXT_LOWEST = np.nextafter(LOWEST, np.float32(0))

@@ -18,11 +18,6 @@ def is_op(node: ir.Node, *op_types: str) -> bool:
     return node.domain == "" and node.op_type in op_types
 
 
-def producer(value: ir.Value | None, *op_types: str) -> ir.Node | None:
-    node = None if value is None else value.producer()
-    return node if node is not None and is_op(node, *op_types) else None
-
-
 def readers(value: ir.Value, *op_types: str) -> list[ir.Node]:
     """The nodes of these types that read `value` in its own graph."""
     return [node for node in value.consumers() if is_op(node, *op_types) and node.graph is value.graph]

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from tensorsmith.graph.builder import Builder, operand, required, tensor_of
+from tensorsmith.graph.builder import Builder, operand, producer, required, tensor_of
 from tensorsmith.passes.fuse.editor import Editor, NearMiss, require_private
-from tensorsmith.passes.fuse.matching import LARGEST_VECTOR, constant, either_order, is_op, producer, stored
+from tensorsmith.passes.fuse.matching import LARGEST_VECTOR, constant, either_order, is_op, stored
 
 
 def fuse(editor: Editor, node: ir.Node) -> bool:

@@ -7,17 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from tensorsmith.graph.builder import required
+from tensorsmith.graph.builder import producer, required
 from tensorsmith.passes.fuse.editor import Editor, NearMiss, require_float32, require_private
-from tensorsmith.passes.fuse.matching import (
-    either_order,
-    is_op,
-    partner,
-    producer,
-    readers,
-    reduced_axes,
-    scalar,
-)
+from tensorsmith.passes.fuse.matching import either_order, is_op, partner, readers, reduced_axes, scalar
 
 
 @dataclass(frozen=True)

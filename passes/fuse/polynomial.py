@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from tensorsmith.graph.builder import required
-from tensorsmith.passes.fuse.matching import producer, scalar
+from tensorsmith.graph.builder import producer, required
+from tensorsmith.passes.fuse.matching import scalar
 
 Polynomial = dict[tuple[int, int], float]
 """The factor of each term, by its powers of the two values."""

@@ -9,9 +9,9 @@ import onnx_ir as ir
 
 from tensorsmith.dialect import embedding_bag
 from tensorsmith.dialect.embedding_bag import Lookup, Pooling
-from tensorsmith.graph.builder import Builder, required
+from tensorsmith.graph.builder import Builder, producer, required
 from tensorsmith.passes.fuse.editor import Editor, NearMiss, keep_module, other_use
-from tensorsmith.passes.fuse.matching import either_order, is_op, producer, reduced_axes
+from tensorsmith.passes.fuse.matching import either_order, is_op, reduced_axes
 
 POOLINGS: dict[str, Pooling] = {"ReduceSum": "sum", "ReduceMean": "mean", "ReduceMax": "max"}
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 import onnx_ir as ir
 
-from tensorsmith.graph.builder import required
-from tensorsmith.passes.fuse.matching import constant, producer
+from tensorsmith.graph.builder import producer, required
+from tensorsmith.passes.fuse.matching import constant
 from tensorsmith.passes.fuse.shape_rules import slice_bounds
 from tensorsmith.passes.fuse.symbols import Size, Symbols
 from tensorsmith.signature import Array

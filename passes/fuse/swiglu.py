@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from tensorsmith.dialect import linear, swiglu
-from tensorsmith.graph.builder import Builder, required, tensor_of
+from tensorsmith.graph.builder import Builder, producer, required, tensor_of
 from tensorsmith.graph.tensors import concatenate_rows, dims, slice_rows
 from tensorsmith.passes.fuse.editor import Editor, NearMiss, other_use, require_float32, require_private
-from tensorsmith.passes.fuse.matching import either_order, is_op, partner, producer, readers
+from tensorsmith.passes.fuse.matching import either_order, is_op, partner, readers
 from tensorsmith.passes.fuse.shape_rules import slice_bounds
 
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from tensorsmith.graph.builder import Builder, required
+from tensorsmith.graph.builder import Builder, producer, required
 from tensorsmith.passes.fuse.editor import Editor, other_use
-from tensorsmith.passes.fuse.matching import is_op, permutation, producer, stored
+from tensorsmith.passes.fuse.matching import is_op, permutation, stored
 from tensorsmith.passes.fuse.symbols import Dims
 
 RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from tensorsmith.graph.builder import required
-from tensorsmith.passes.recognise.constants import constant, producer
+from tensorsmith.graph.builder import producer, required
+from tensorsmith.passes.recognise.constants import constant
 from tensorsmith.passes.recognise.lookups import table_of
 from tensorsmith.passes.recognise.weights import View
 

@@ -11,9 +11,9 @@ import onnx_ir as ir
 import onnxruntime
 from onnx import helper, numpy_helper
 
-from tensorsmith.graph.builder import required, tensor_of
+from tensorsmith.graph.builder import producer, required, tensor_of
 from tensorsmith.passes.recognise.bag_parts import Parts, nested, reads
-from tensorsmith.passes.recognise.constants import LARGEST, measured, producer
+from tensorsmith.passes.recognise.constants import LARGEST, measured
 from tensorsmith.signature import Array
 
 STAND_IN_ROWS = 251

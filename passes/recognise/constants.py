@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from tensorsmith.graph.builder import required
+from tensorsmith.graph.builder import producer, required
 from tensorsmith.signature import Array
 
 ARITHMETIC = frozenset(
@@ -24,12 +24,6 @@ ARITHMETIC = frozenset(
     | {"Add", "Sub", "Mul", "Div", "Neg", "Range", "ReduceProd"}
 )
 LARGEST = 1 << 20
-
-
-def producer(value: ir.Value | None, *op_types: str) -> ir.Node | None:
-    """The node that computes `value`, if it is one of these standard operators."""
-    node = None if value is None else value.producer()
-    return node if node is not None and node.domain == "" and node.op_type in op_types else None
 
 
 def constant(value: ir.Value | None, depth: int = 16) -> Array | None:

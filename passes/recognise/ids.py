@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from tensorsmith.graph.builder import Builder, required
-from tensorsmith.passes.recognise.constants import constant, producer
+from tensorsmith.graph.builder import Builder, producer, required
+from tensorsmith.passes.recognise.constants import constant
 
 REARRANGING = (
     *("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile"),

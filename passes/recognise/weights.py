@@ -9,8 +9,8 @@ import numpy as np
 import onnx_ir as ir
 
 from tensorsmith.graph import tensors
-from tensorsmith.graph.builder import Builder, operand, required, tensor_of
-from tensorsmith.passes.recognise.constants import constant, producer
+from tensorsmith.graph.builder import Builder, operand, producer, required, tensor_of
+from tensorsmith.passes.recognise.constants import constant
 
 WIDENED = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 """The types that float32 holds exactly."""

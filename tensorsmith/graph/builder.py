@@ -152,6 +152,12 @@ def remove(node: ir.Node) -> None:
         node.graph.remove(node, safe=True)
 
 
+def producer(value: ir.Value | None, *op_types: str) -> ir.Node | None:
+    """The node that computes `value`, if it is one of these standard operators."""
+    node = None if value is None else value.producer()
+    return node if node is not None and node.domain == "" and node.op_type in op_types else None
+
+
 def operand(node: ir.Node, index: int) -> Operand:
     """An optional input."""
     return node.inputs[index] if index < len(node.inputs) else None
