@@ -11,6 +11,7 @@ from types import MappingProxyType
 
 import onnx_ir as ir
 
+from tensorsmith.decoder import DecoderRecord
 from tensorsmith.signature import Axis, Batch
 
 
@@ -45,6 +46,11 @@ class Source(abc.ABC):
     notes: list[str]
     """What the user should know about how the model was read, such as a cast from bf16."""
     preprocessing: Preprocessing = Preprocessing()
+    decoder: DecoderRecord | None = None
+    """Set for a language model. `export` then gives its step without a pool, as `tensorsmith.decoder` describes,
+    and `run` takes `input_ids` of `[batch, sequence]` alone and gives `logits` for every token."""
+    text_files: Mapping[str, bytes] = MappingProxyType({})
+    """The contents of `decoder.text_files`."""
 
     @abc.abstractmethod
     def export(self) -> ir.Model:

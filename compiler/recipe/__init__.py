@@ -4,11 +4,13 @@ from tensorsmith.compiler.recipe.file import RecipeFile
 from tensorsmith.compiler.recipe.loading import load_recipe
 from tensorsmith.compiler.recipe.schema import json_schema
 from tensorsmith.compiler.recipe.sections import (
+    GENERATED,
     AxisSection,
     DataSection,
     GatesSection,
     InputSection,
     ModelSection,
+    PageKvSection,
     PassesSection,
     QuantizeSection,
     QuantizeTablesSection,
@@ -18,11 +20,13 @@ from tensorsmith.compiler.recipe.sections import (
 )
 
 __all__ = [
+    "GENERATED",
     "AxisSection",
     "DataSection",
     "GatesSection",
     "InputSection",
     "ModelSection",
+    "PageKvSection",
     "PassesSection",
     "QuantizeSection",
     "QuantizeTablesSection",

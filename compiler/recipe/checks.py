@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from tensorsmith.compiler.recipe.file import RecipeFile
-from tensorsmith.compiler.recipe.sections import Recipe
+from tensorsmith.compiler.recipe.sections import GENERATED, Recipe
 from tensorsmith.compiler.recipe.values import suggest
 from tensorsmith.errors import RecipeError
 
@@ -19,6 +19,7 @@ def check_recipe(file: RecipeFile) -> Iterator[RecipeError]:
     yield from _check_model(file.recipe)
     yield from _check_axes(file.recipe)
     yield from _check_quantize(file.recipe)
+    yield from _check_pool(file.recipe)
     yield from _check_needs_for_data(file.recipe)
     yield from _check_files(file)
 
@@ -75,7 +76,7 @@ def _check_quantize(recipe: Recipe) -> Iterator[RecipeError]:
     if not {quantize.weights, *quantize.layers.values()} & {"int8", "int4"}:
         for name, wanted in (
             ("activations", quantize.activations == "int8"),
-            ("method", quantize.method == "smooth"),
+            ("method", quantize.method not in (None, "rtn")),
             ("block_size", quantize.block_size is not None),
         ):
             if wanted:
@@ -92,21 +93,36 @@ def _check_quantize(recipe: Recipe) -> Iterator[RecipeError]:
         )
 
 
+def _check_pool(recipe: Recipe) -> Iterator[RecipeError]:
+    if (pool := recipe.passes.page_kv) and pool.memory and pool.blocks:
+        yield RecipeError(
+            "page_kv has both memory and blocks, which each set the pool's size. Keep one of the two",
+            key=("passes", "page_kv", "blocks"),
+        )
+
+
 def _check_needs_for_data(recipe: Recipe) -> Iterator[RecipeError]:
     data, gates, quantize = recipe.data, recipe.gates, recipe.passes.quantize
-    if quantize and quantize.method == "smooth" and not data.calibration:
+    if quantize and quantize.method in ("smooth", "awq", "gptq") and not data.calibration:
         yield RecipeError(
-            "method: smooth needs calibration data. Set data.calibration, or use method: rtn",
+            f"method: {quantize.method} needs calibration data. Set data.calibration (for a decoder it may be "
+            f"{GENERATED}), or use method: search",
             key=("passes", "quantize", "method"),
         )
     if gates.max_metric_drop is not None and gates.metric is None:
         yield RecipeError(
-            "max_metric_drop needs a metric. Add metric: accuracy or metric: auc",
+            "max_metric_drop needs a metric. Add metric: accuracy, auc or perplexity",
+            key=("validate", "max_metric_drop"),
+        )
+    elif gates.metric != "perplexity" and (gates.max_metric_drop or 0) > 1:
+        yield RecipeError(
+            f"max_metric_drop is {gates.max_metric_drop:g}, but {gates.metric} is at most 1. Write 0.01 for one point",
             key=("validate", "max_metric_drop"),
         )
     if gates.metric and not data.validation:
+        needed = "text" if gates.metric == "perplexity" else "data with labels"
         yield RecipeError(
-            f"metric: {gates.metric} needs validation data with labels. Set data.validation",
+            f"metric: {gates.metric} needs validation {needed}. Set data.validation",
             key=("validate", "metric"),
         )
     if data.samples and not (data.calibration or data.validation):
@@ -131,7 +147,8 @@ def _check_files(file: RecipeFile) -> Iterator[RecipeError]:
         yield from _check_path(file, ("model", "hf"), model.hf, "folder")
     yield from _check_path(file, ("model", "weights"), model.weights, "file")
     yield from _check_path(file, ("model", "onnx"), model.onnx, "file")
-    yield from _check_path(file, ("data", "calibration"), data.calibration, None)
+    if data.calibration != GENERATED:
+        yield from _check_path(file, ("data", "calibration"), data.calibration, None)
     yield from _check_path(file, ("data", "validation"), data.validation, None)
 
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from tensorsmith.compiler.recipe import values
+from tensorsmith.decoder import CacheFormat
 from tensorsmith.dialect.table_formats import TableFormat
 from tensorsmith.dialect.weight_formats import WeightFormat
 
@@ -15,14 +16,18 @@ Dtype = Literal["float32", "float64", "float16", "int64", "int32", "int16", "int
 Weights = Literal["fp16", "int8", "int4"]
 Activations = Literal["auto", "float", "int8"]
 BlockSize = Literal[16, 32, 64, 128, 256]
-Method = Literal["rtn", "smooth"]
-Metric = Literal["accuracy", "auc"]
+Method = Literal["rtn", "search", "smooth", "awq", "gptq"]
+Metric = Literal["accuracy", "auc", "perplexity"]
 Compute = Literal["fp32"]
+
+GENERATED = "generated"
+"""As `data.calibration`, has a decoder write its own text."""
 
 _Text = Annotated[str, BeforeValidator(values.text)]
 _Switch = Annotated[bool, BeforeValidator(values.switch)]
 _Size = Annotated[int, Field(ge=0), BeforeValidator(values.whole_number)]
 _Count = Annotated[int, Field(ge=1), BeforeValidator(values.whole_number)]
+_Bytes = Annotated[int, Field(ge=1), BeforeValidator(values.byte_size, json_schema_input_type=int | str)]
 _Distance = Annotated[float, Field(ge=0), BeforeValidator(values.number)]
 _Duration = Annotated[float, Field(gt=0), BeforeValidator(values.number)]
 _Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(values.number)]
@@ -83,7 +88,7 @@ class DataSection(Section):
     """Real inputs: an .npz or a folder of them; text files or a folder of pictures for Hugging Face models."""
 
     calibration: _Text | None = None
-    """The data that quantization learns from."""
+    """The data that quantization learns from. With generated, a decoder writes its own text."""
     validation: _Text | None = None
     """The data that the gates are measured on. Without it, inputs are synthetic."""
     samples: _Count | None = None
@@ -100,7 +105,7 @@ class QuantizeSection(Section):
     block_size: Annotated[BlockSize, values.choice(BlockSize)] | None = None
     """How many weights share a scale. By default 128 for int8 and 32 for int4."""
     method: Annotated[Method, values.choice(Method)] | None = None
-    """By default smooth where there is calibration data and activations are not float, else rtn."""
+    """How weights are rounded. By default the best method that the data at hand allows."""
     skip: Annotated[list[_Text], BeforeValidator(values.names, json_schema_input_type=list[str] | str)] = []
     """Names or globs of layers to leave as they are."""
     layers: Annotated[dict[str, Annotated[WeightFormat, values.choice(WeightFormat)]], _Mapping] = {}
@@ -123,6 +128,19 @@ class QuantizeTablesSection(Section):
         return written
 
 
+class PageKvSection(Section):
+    """Keeps a decoder's keys and values in a pool of blocks that all requests share."""
+
+    block_size: Annotated[int, Field(ge=1, le=1024), BeforeValidator(values.whole_number)] = 16
+    """Tokens in a block."""
+    dtype: Annotated[CacheFormat, values.choice(CacheFormat)] | None = None
+    """How keys and values are stored. By default fp32 in a lossless recipe, and otherwise fp16."""
+    memory: _Bytes | None = None
+    """The pool's size, such as 1GiB. It is touched only as it fills."""
+    blocks: _Count | None = None
+    """The pool's size in usable blocks, instead of memory."""
+
+
 class PassesSection(Section):
     """The optimizations to apply. The compiler knows their order."""
 
@@ -138,6 +156,11 @@ class PassesSection(Section):
         BeforeValidator(values.optional_pass, json_schema_input_type=QuantizeTablesSection | bool | None),
     ] = None
     """Stores the rows of embedding tables in fewer bits. true takes the defaults."""
+    page_kv: Annotated[
+        PageKvSection | None,
+        BeforeValidator(values.optional_pass, json_schema_input_type=PageKvSection | bool | None),
+    ] = None
+    """Pages the KV cache. On by default for Hugging Face decoders. It makes a decoder of a torch or ONNX model."""
 
 
 class TargetSection(Section):
@@ -158,12 +181,12 @@ class GatesSection(Section):
     """The highest mean KL divergence for a row or token."""
     min_top1_agreement: _Fraction | None = None
     """The lowest share of rows whose best class is the source's."""
-    max_metric_drop: _Fraction | None = None
-    """The most that metric may fall, as an absolute difference."""
+    max_metric_drop: _Distance | None = None
+    """The most that metric may worsen, as an absolute difference."""
     max_latency_ms: _Duration | None = None
     """The highest p99 latency at the opt shapes, in milliseconds."""
     metric: Annotated[Metric, values.choice(Metric)] | None = None
-    """What to measure against the labels of the validation data."""
+    """What to measure on the validation data: accuracy or auc against its labels, or perplexity on its text."""
     output: _Text | None = None
     """The output that KL, top-1 agreement and the metric read."""
     keep_sample: _Switch = True

@@ -11,16 +11,12 @@ from tensorsmith.errors import RecipeError
 # The key (* is any name), the value (None is any), and what to do instead.
 UNSUPPORTED: tuple[tuple[str, str | None, str], ...] = (
     ("adapters", None, "Merge the adapter into the model first, and remove the key"),
-    ("data.calibration", "generated", "Name a file of calibration data"),
     ("passes.place_tables", None, "Remove the key"),
-    ("passes.page_kv", None, "Remove the key"),
     ("passes.split", None, "Remove the key"),
     ("passes.quantize", "auto", "Choose a precision, as in {weights: int8}"),
     ("passes.quantize.weights", "fp8", "Use fp16, int8 or int4"),
     ("passes.quantize.activations", "fp8", "Use auto, float or int8"),
     ("passes.quantize.layers.*", "fp8", "Use fp32, fp16, int8 or int4"),
-    ("passes.quantize.method", "gptq", "Use rtn, or smooth with calibration data"),
-    ("passes.quantize.method", "awq", "Use rtn, or smooth with calibration data"),
     ("passes.quantize_tables", "auto", "Choose a precision, as in {default: int8}"),
     ("passes.quantize_tables.default", "by_use", "Use one precision for a whole table, such as int8"),
     ("passes.quantize_tables.tables.*", "by_use", "Use one precision for a whole table, such as int8"),
@@ -28,21 +24,16 @@ UNSUPPORTED: tuple[tuple[str, str | None, str], ...] = (
     ("targets.tensorrt", None, "Use cpu or onnx"),
     ("targets.cpu.compute", "fp16", "Use fp32; passes.quantize can still store weights as fp16"),
     ("targets.onnx.compute", "fp16", "Use fp32; passes.quantize can still store weights as fp16"),
-    ("validate.metric", "perplexity", "Use accuracy or auc"),
 )
 
 
 def find_unsupported(content: dict[str, Any]) -> Iterator[RecipeError]:
-    calibrated = any(value for _, value in _entries(content, ["data", "calibration"], ()))
     for pattern, refused, fix in UNSUPPORTED:
         for key, value in _entries(content, pattern.split("."), ()):
             if refused is not None and str(value).lower() != refused:
                 continue
             subject = ".".join(map(str, key)) + (f": {refused}" if refused else "")
-            also = ""
-            if key[-1] == "method" and not calibrated:
-                also = ", and it needs calibration data (data.calibration), which the recipe lacks"
-            yield RecipeError(f"{subject} is not supported in this version{also}. {fix}", key=key)
+            yield RecipeError(f"{subject} is not supported in this version. {fix}", key=key)
 
 
 def _entries(content: object, pattern: list[str], key: Key) -> Iterator[tuple[Key, object]]:

@@ -24,10 +24,13 @@ _SYNONYMS = (
     ("int4", "i4"),
     ("bool", "boolean"),
     ("smooth", "smoothquant"),
+    ("fp8", "float8", "e4m3", "fp8_e4m3", "float8_e4m3fn"),
     ("accuracy", "acc"),
+    ("perplexity", "ppl"),
     ("auc", "roc_auc", "auroc"),
 )
 MAX_NAME = 100
+_PREFIXES = " kmgt"
 
 
 def suggest(written: str, valid: Iterable[str]) -> str:
@@ -99,6 +102,15 @@ def whole_number(value: object) -> int:
     if not result.is_integer() or re.fullmatch(r"\d{1,3}\.000", str(value)):
         raise ValueError(f"is {show(value)}, not a whole number. Write digits only, such as 4096")
     return int(result)
+
+
+def byte_size(value: object) -> int:
+    """`GB` is a power of 1000. `GiB` is a power of 1024, and so is a bare `G`, as Docker and Java read it."""
+    found = re.fullmatch(r"([\d.]+(?:e\+?\d{1,2})?)\s*(?:([kmgt])(i?))?(b?)", str(value).strip().lower())
+    if found is None or isinstance(value, bool) or not re.fullmatch(r"\d*\.?\d+(e.*)?", found[1][:40]):
+        raise ValueError(f"is {show(value)}, not a size. Write a number and a unit, such as 512MiB or 2 GB")
+    base = 1000 if found[4] and not found[3] else 1024
+    return round(number(found[1]) * base ** _PREFIXES.index(found[2] or " "))
 
 
 def dimension(value: object) -> int | str:

@@ -9,6 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from tensorsmith.artifact import FORMAT_VERSION, MANIFEST
+from tensorsmith.decoder import DecoderRecord
 from tensorsmith.errors import ArtifactError
 from tensorsmith.hashing import hash_file, hash_json
 from tensorsmith.signature import Axis, Signature, TensorSpec
@@ -70,6 +71,7 @@ class Manifest:
     files: dict[str, FileRecord] = field(default_factory=dict)
     incoming: dict[str, FileRecord] = field(default_factory=dict)
     """Files that are being rewritten, which are whole in this form as well as in that of `files`."""
+    decoder: DecoderRecord | None = None
 
     def to_json(self) -> dict[str, Any]:
         content = asdict(self)
@@ -79,6 +81,9 @@ class Manifest:
 
     def files_of(self, target: str) -> list[str]:
         return [name for name in self.files if name.startswith(f"{target}/")]
+
+    def files_to_run(self, target: str) -> list[str]:
+        return self.files_of(target) + (self.decoder.text_files if self.decoder else [])
 
     def target_bytes(self, target: str) -> int:
         return sum(self.files[name].bytes for name in self.files_of(target))
@@ -153,6 +158,8 @@ def _parse(content: dict[str, Any]) -> Manifest:
         target["tables"] = [TableRecord(**table) for table in target["tables"]]
     for key, record in (("targets", TargetRecord), ("files", FileRecord), ("incoming", FileRecord)):
         content[key] = {name: record(**entry) for name, entry in content[key].items()}
+    if content.get("decoder"):
+        content["decoder"] = DecoderRecord.from_json(content["decoder"])
     manifest = Manifest(**content)
     for name in manifest.files:
         if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
@@ -160,4 +167,6 @@ def _parse(content: dict[str, Any]) -> Manifest:
     for name, target in manifest.targets.items():
         if target.model not in manifest.files_of(name):
             raise ValueError(f"{target.model} has no hash")
+        if unhashed := set(manifest.files_to_run(name)) - set(manifest.files):
+            raise ValueError(f"{min(unhashed)} has no hash")
     return manifest
