@@ -14,11 +14,13 @@ from tensorsmith.compiler.export.source import Source
 from tensorsmith.compiler.id_inputs import mark_lookups
 from tensorsmith.compiler.recipe import AxisSection
 from tensorsmith.compiler.validation.reference import synthetic_case
+from tensorsmith.decoder import INPUT_IDS, LOGITS, DecoderRecord
 from tensorsmith.errors import ModelError, RecipeError
 from tensorsmith.signature import Array, Axis, Signature, TensorSpec
 
 DEFAULT_BATCH = Axis(1, 16, 256)
 DEFAULT_AXIS = Axis(1, 32, 128)
+DECODER_AXES = {"batch": Axis(1, 1, 8), "sequence": Axis(1, 64, 512)}
 IDS_A_BAG = 8
 TRIAL_ROWS = 7
 TRIAL_PARTS = ([4], [6, 0, 3], [5, 1, 2, 2, 5])
@@ -35,6 +37,37 @@ def describe(model: ir.Model, source: Source, limits: Mapping[str, AxisSection])
     outputs = tuple(_spec(value, known_axes=axes) for value in model.graph.outputs)
     outputs = tuple(replace(spec, batch_axis=_position(batch, spec)) for spec in outputs)
     return _try_rows(_fit_defaults(Signature(inputs, outputs, axes), source, limits), source)
+
+
+def describe_decoder(record: DecoderRecord, source: Source, limits: Mapping[str, AxisSection]) -> Signature:
+    """What `run` takes and gives. The pool caps the sizes at which a decoder is validated and timed."""
+    for name in limits.keys() - DECODER_AXES.keys():
+        raise RecipeError(
+            f"a decoder has no axis {name!r}. Its axes are batch and sequence", key=("axes", name)
+        )
+    for field, size in limits.get("sequence", AxisSection()).model_dump(exclude_none=True).items():
+        if size > record.context:
+            why = f", since {record.context_reason}" if record.context_reason else ""
+            raise RecipeError(
+                f"the model's context is {record.context} tokens, not {size}{why}. Use {record.context} or fewer",
+                key=("axes", "sequence", field),
+            )
+    batch, sequence = (
+        _fill(limits.get(name, AxisSection()), source.default_axes.get(name, default))
+        for name, default in DECODER_AXES.items()
+    )
+    lengths = (max(1, min(size, record.longest)) for size in (sequence.min, sequence.opt, sequence.max))
+    rows = ("batch", "sequence")
+    return Signature(
+        (
+            TensorSpec(
+                INPUT_IDS, "int64", rows, 0, (0, record.vocabulary - 1), smallest_table=record.vocabulary
+            ),
+        ),
+        (TensorSpec(LOGITS, "float32", (*rows, record.vocabulary), 0),),
+        {"batch": batch, "sequence": Axis(*lengths)},
+        independent_rows=True,
+    )
 
 
 def _spec(value: ir.Value, known_axes: Mapping[str, Axis] | None = None) -> TensorSpec:
