@@ -124,7 +124,10 @@ def write(build: Builder, layer: Linear) -> ir.Value:
 
 
 def define(build: Builder, node: ir.Node) -> list[ir.Value]:
-    layer = read(node)
+    return [standard(build, read(node))]
+
+
+def standard(build: Builder, layer: Linear) -> ir.Value:
     x = layer.x if layer.input_scale is None else build.Mul(layer.x, layer.input_scale)
     if layer.input_precision == "int8":
         x = _round_input(build, x, layer.in_features, layer.block_size)
@@ -138,8 +141,8 @@ def define(build: Builder, node: ir.Node) -> list[ir.Value]:
         y = build.Reshape(y, shape, allowzero=1)
     if layer.addend is not None:
         y = build.Add(y, layer.addend)
-    y = _activate(build, y, layer)
-    return [y if layer.residual is None else build.Add(y, layer.residual)]
+    y = activate(build, y, layer.activation, layer.alpha)
+    return y if layer.residual is None else build.Add(y, layer.residual)
 
 
 def _round_input(build: Builder, x: ir.Value, features: int, block_size: int) -> ir.Value:
@@ -156,14 +159,14 @@ def _round_input(build: Builder, x: ir.Value, features: int, block_size: int) ->
     return build.Slice(rounded, build.ints(0), build.ints(features), build.ints(-1)) if spare else rounded
 
 
-def _activate(build: Builder, y: ir.Value, layer: Linear) -> ir.Value:
-    match layer.activation:
+def activate(build: Builder, y: ir.Value, activation: Activation, alpha: float = 0.0) -> ir.Value:
+    match activation:
         case "none":
             return y
         case "relu":
             return build.Relu(y)
         case "leaky_relu":
-            return build.LeakyRelu(y, alpha=layer.alpha)
+            return build.LeakyRelu(y, alpha=alpha)
         case "gelu":
             return build.Gelu(y)
         case "gelu_tanh":

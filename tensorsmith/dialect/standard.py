@@ -6,7 +6,16 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from tensorsmith.dialect import DOMAIN, VERSION, causal_attention, dequantize, embedding_bag, linear, swiglu
+from tensorsmith.dialect import (
+    DOMAIN,
+    VERSION,
+    causal_attention,
+    dequantize,
+    embedding_bag,
+    experts,
+    linear,
+    swiglu,
+)
 from tensorsmith.graph.builder import Builder, replace_node
 from tensorsmith.graph.checking import prune
 
@@ -14,6 +23,7 @@ DEFINITIONS: dict[str, Callable[[Builder, ir.Node], list[ir.Value]]] = {
     causal_attention.OP_TYPE: causal_attention.define,
     dequantize.OP_TYPE: dequantize.define,
     embedding_bag.OP_TYPE: embedding_bag.define,
+    experts.OP_TYPE: experts.define,
     linear.OP_TYPE: linear.define,
     swiglu.OP_TYPE: swiglu.define,
 }
