@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
 import onnx_ir as ir
 
 from tensorsmith.graph.builder import Builder, tensor_of
 from tensorsmith.graph.checking import SMALL_ELEMENTS
 from tensorsmith.passes.fuse.editor import Editor, other_use
 from tensorsmith.passes.fuse.matching import constant, is_op, stored
+from tensorsmith.passes.fuse.probing import run_node
 from tensorsmith.passes.fuse.shape_rules import BROADCASTING
 from tensorsmith.signature import Array
 
@@ -73,15 +73,7 @@ def _worth_folding(editor: Editor, node: ir.Node, inputs: list[ir.Value]) -> boo
 
 
 def _evaluate(editor: Editor, node: ir.Node, inputs: list[ir.Value]) -> list[Array] | None:
-    from onnx.reference import ReferenceEvaluator  # Slow to import.
-
-    feeds = {str(value.name): constant(value, LARGEST) for value in inputs}
-    try:
-        with np.errstate(all="ignore"):
-            evaluator = ReferenceEvaluator(ir.serde.serialize_node(node), opsets={"": editor.sizes.opset})
-            arrays = [np.array(each, order="C") for each in evaluator.run(None, feeds)]
-    except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError):
-        # The node stays, and whatever is wrong with it is reported when it runs.
-        return None
+    # A node that cannot be run stays, and whatever is wrong with it is reported when the engine runs it.
+    arrays = run_node(node, {value: constant(value, LARGEST) for value in inputs}, editor.sizes.opset) or []
     expected = [(editor.sizes.of(value), value.dtype and value.dtype.numpy()) for value in node.outputs]
     return arrays if [(array.shape, array.dtype) for array in arrays] == expected else None

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
-from tensorsmith.dialect import embedding_bag, linear, swiglu
+from tensorsmith.dialect import causal_attention, embedding_bag, experts, linear, swiglu
 from tensorsmith.graph.builder import operand, required
 from tensorsmith.passes.fuse.symbols import Dims, Size
 
@@ -32,7 +32,10 @@ def infer(sizes: Sizes, node: ir.Node) -> list[Partial | None] | None:
     if embedding_bag.matches(node):
         groups = embedding_bag.by_output(embedding_bag.read(node))
         return [_looked_up(sizes, group[0], sum(each.dim for each in group)) for group in groups]
-    if swiglu.matches(node):
+    if causal_attention.matches(node):
+        heads, query = causal_attention.read(node).shape, sizes.of(required(node, 0))
+        return [None if query is None else (*query[:-1], heads.heads * heads.value_size)]
+    if swiglu.matches(node) or experts.matches(node):
         return [sizes.of(required(node, 0))]
     if linear.matches(node):
         layer = linear.read(node)

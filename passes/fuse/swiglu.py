@@ -12,7 +12,7 @@ from tensorsmith.graph.builder import Builder, producer, required, tensor_of
 from tensorsmith.graph.tensors import concatenate_rows, dims, slice_rows
 from tensorsmith.passes.fuse.editor import Editor, NearMiss, other_use, require_float32, require_private
 from tensorsmith.passes.fuse.matching import either_order, is_op, partner, readers
-from tensorsmith.passes.fuse.shape_rules import slice_bounds
+from tensorsmith.passes.fuse.views import columns_of
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def _rewrite_layer(editor: Editor, found: Match) -> bool:
     if other_use(whole, cuts) or other_use(found.gate, found.nodes) or other_use(found.up, found.nodes):
         return False
     low, high = range(layer.columns // 2), range(layer.columns // 2, layer.columns)
-    spans = _columns(editor, found.gate, layer.columns), _columns(editor, found.up, layer.columns)
+    spans = columns_of(editor, found.gate), columns_of(editor, found.up)
     movable = layer.format == "fp32" and layer.addend is None and not other_use(layer.weight, [node])
     if spans == (high, low) and movable:
         layer = _swap_halves(editor.before(whole), layer)
@@ -85,21 +85,6 @@ def _rewrite_layer(editor: Editor, found: Match) -> bool:
         return False
     editor.replace_with_layer(found.result, dataclasses.replace(layer, activation="swiglu"), node)
     return True
-
-
-def _columns(editor: Editor, part: ir.Value, columns: int) -> range | None:
-    """Which columns a `Split` or a `Slice` gives, if it cuts no other axis."""
-    node, shape = part.producer(), editor.sizes.of(part)
-    if node is None or not shape:
-        return None
-    last = (-1, len(shape) - 1)
-    if node.op_type == "Slice":
-        match slice_bounds(editor.sizes, node):
-            case [(axis, int(start), int(end))] if axis in last:
-                return range(columns)[start:end]
-    elif node.attributes.get_int("axis", 0) in last and len(node.outputs) == 2 and isinstance(shape[-1], int):
-        return range(shape[-1]) if part is node.outputs[0] else range(columns - shape[-1], columns)
-    return None
 
 
 def _swap_halves(build: Builder, layer: linear.Linear) -> linear.Linear:

@@ -7,9 +7,29 @@ import onnx_ir as ir
 from tensorsmith.graph.builder import Builder, producer, required
 from tensorsmith.passes.fuse.editor import Editor, other_use
 from tensorsmith.passes.fuse.matching import is_op, permutation, stored
+from tensorsmith.passes.fuse.shape_rules import slice_bounds
 from tensorsmith.passes.fuse.symbols import Dims
 
 RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
+
+
+def columns_of(editor: Editor, part: ir.Value) -> range | None:
+    """Which columns a `Split` or a `Slice` gives, if it cuts no other axis."""
+    node = producer(part, "Split", "Slice")
+    whole = node and editor.sizes.of(required(node, 0))
+    if node is None or not whole or not isinstance(whole[-1], int):
+        return None
+    last = (-1, len(whole) - 1)
+    if node.op_type == "Slice":
+        match slice_bounds(editor.sizes, node):
+            case [(axis, int(start), int(end))] if axis in last:
+                return range(whole[-1])[start:end]
+        return None
+    pieces = [editor.sizes.of(each) for each in node.outputs[: node.outputs.index(part) + 1]]
+    widths = [piece[-1] for piece in pieces if piece and isinstance(piece[-1], int)]
+    if node.attributes.get_int("axis", 0) not in last or len(widths) < len(pieces):
+        return None
+    return range(sum(widths[:-1]), sum(widths))
 
 
 def join_transposes(editor: Editor, node: ir.Node) -> list[ir.Value] | None:
