@@ -150,7 +150,12 @@ REFUSED = [
     ("inputs: {x: {dtype: int64, shape: [n]}}", 2, "torch models only"),
     ("passes: {quantize: {weights: fp16, activations: int8}}", 2, "needs integer weights"),
     ("passes: {quantize: {method: smooth}}", 2, "needs calibration data"),
-    ("passes: {quantize: {method: GPTQ}}", 2, "not supported in this version, and it needs calibration"),
+    ("passes: {quantize: {method: GPTQ}}", 2, "gptq needs calibration data"),
+    ("passes: {page_kv: {memory: 1GiB, blocks: 9}}", 2, "both memory and blocks"),
+    ("passes: {page_kv: {memory: '1,5 GB'}}", 2, "not a size"),
+    ("passes: {page_kv: {memory: 0}}", 2, "memory.* 1"),
+    ("passes: {page_kv: {dtype: int4}}", 2, "fp32, fp16, int8, fp8"),
+    ("validate: {metric: auc, max_metric_drop: 2}", 2, "auc is at most 1"),
     ("data: {validation: e.npz}", 2, "does not exist.*Did you mean 'd.npz'"),
     ("targets:\n- cpu\n- CUDA", 4, "targets.cuda is not supported in this version"),
     ("targets: [cpus]", 2, "Did you mean 'cpu'"),
@@ -162,7 +167,6 @@ REFUSED = [
             "passes: {split: {tensor: 2}}",
             "passes: {quantize: auto}",
             "passes: {quantize_tables: {tables: {a: by_use}}}",
-            "data: {calibration: generated}",
             "targets: {cpu: {compute: fp16}}",
         )
     ),
@@ -197,6 +201,21 @@ def test_errors_name_line_and_cause(load, text, line, message):
 def test_whole_recipe_errors(load, text, message):
     with pytest.raises(RecipeError, match=message):
         load(text)
+
+
+@pytest.mark.parametrize(
+    ("written", "size"),
+    [
+        ("2 GB", 2 * 10**9),
+        ("1.5GiB", 3 << 29),
+        ("256mib", 256 << 20),
+        ("4G", 4 << 30),
+        ("1e6", 10**6),
+        (4096, 4096),
+    ],
+)
+def test_sizes_in_any_unit(load, written, size):
+    assert load(ONNX + f"passes: {{page_kv: {{memory: {written}}}}}").recipe.passes.page_kv.memory == size
 
 
 def test_all_errors_come_at_once(load):
