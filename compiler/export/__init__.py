@@ -24,9 +24,9 @@ def open_source(file: RecipeFile, progress: Progress) -> Source:
             return TorchSource(file, progress)
     _require("compiling a Hugging Face model", "torch", "transformers")
     with progress.stage("Load the model"):
-        from tensorsmith.compiler.export.hf_source import HuggingFaceSource
+        from tensorsmith.compiler.export.hf_opening import open_hugging_face
 
-        return HuggingFaceSource(file, progress)
+        return open_hugging_face(file, progress)
 
 
 def _require(purpose: str, *packages: str) -> None:

@@ -1,4 +1,4 @@
-"""Loads a Hugging Face encoder or vision model as the class for its task, with every weight accounted for."""
+"""Loads a Hugging Face model as the class for its task, with every weight accounted for."""
 
 from __future__ import annotations
 
@@ -42,10 +42,10 @@ def load_config(files: ModelFiles) -> Any:
             f"{files.written} needs code from its own repository, which tensorsmith never runs. "
             "Build it in a Python file of yours, and name that as `model.torch`"
         )
-    if kind := _generative_kind(config):
+    if kind := _unsupported_kind(config):
         raise ModelError(
             f"{files.written} is {kind} ({config.model_type}), which is not supported in this version. "
-            "Encoders and vision models are"
+            "Encoders, vision models and causal language models are"
         )
     if getattr(config, "quantization_config", None):
         raise ModelError(
@@ -60,11 +60,16 @@ def load_model(files: ModelFiles, config: Any) -> tuple[Any, list[str]]:
     if (stored := str(config.dtype or "float32").removeprefix("torch.")) != "float32":
         notes.append(f"The model's {stored} weights are computed in float32.")
     named = (config.architectures or [None])[0]
+    decodes = is_decoder(config)
+    usual = transformers.AutoModelForCausalLM if decodes else transformers.AutoModel
+    # Only the eager forms are the whole model: SDPA, for one, leaves out a soft cap.
+    eager = {"attn_implementation": "eager", "experts_implementation": "eager"} if decodes else {}
     with blaming(f"loading {files.written}"):
-        kind = getattr(transformers, named, None) if named else transformers.AutoModel
+        kind = getattr(transformers, named, None) if named else usual
         if kind is None:
-            kind = transformers.AutoModel
-            notes.append(f"transformers has no class {named}, so the base model is compiled.")
+            kind = usual
+            instead = f"its language model for {config.model_type}" if decodes else "the base model"
+            notes.append(f"transformers has no class {named}, so {instead} is compiled.")
         model, report = kind.from_pretrained(
             files.location,
             config=config,
@@ -72,6 +77,7 @@ def load_model(files: ModelFiles, config: Any) -> tuple[Any, list[str]]:
             trust_remote_code=False,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
+            **eager,
         )
     unused = {key for key in report["unexpected_keys"] if UNUSED_HEADS & set(key.split(".")[:2])}
     faults = {
@@ -94,17 +100,24 @@ def load_model(files: ModelFiles, config: Any) -> tuple[Any, list[str]]:
     return model, notes
 
 
-def _generative_kind(config: Any) -> str | None:
-    if getattr(config, "is_encoder_decoder", False):
-        return "an encoder-decoder"
+def is_decoder(config: Any) -> bool:
     causal = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     # Encoders that can be turned into decoders are in both lists.
     only_causal = (
         config.model_type in causal
         and config.model_type not in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
     )
-    generates = any(
-        name in causal.values() or name.endswith("ForConditionalGeneration")
-        for name in config.architectures or ()
-    )
-    return "a decoder" if only_causal or generates or getattr(config, "is_decoder", False) else None
+    generates = any(name in causal.values() for name in config.architectures or ())
+    return only_causal or generates or bool(getattr(config, "is_decoder", False))
+
+
+def _unsupported_kind(config: Any) -> str | None:
+    if getattr(config, "is_encoder_decoder", False):
+        return "an encoder-decoder"
+    named = (config.architectures or [""])[0]
+    if named.endswith("ForConditionalGeneration"):
+        return "a generator that takes more than text"
+    kind = getattr(transformers, named, None) if is_decoder(config) else None
+    if kind is not None and not issubclass(kind, transformers.GenerationMixin):
+        return f"a decoder without a language-model head, {named}"
+    return None

@@ -23,6 +23,7 @@ VOCABULARIES = (
     "spiece.model",
     "sentencepiece.bpe.model",
     "spm.model",
+    "tokenizer.model",
 )
 
 

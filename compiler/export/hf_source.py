@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -15,9 +13,8 @@ from tensorsmith.compiler.export import hf_preprocessing
 from tensorsmith.compiler.export.example import Limits
 from tensorsmith.compiler.export.failures import blaming
 from tensorsmith.compiler.export.hf_files import ModelFiles
-from tensorsmith.compiler.export.hf_loading import load_config, load_model
+from tensorsmith.compiler.export.hf_loading import load_model
 from tensorsmith.compiler.export.module_source import ModuleSource
-from tensorsmith.compiler.export.quiet import quiet
 from tensorsmith.compiler.export.source import Preprocessing
 from tensorsmith.compiler.recipe import RecipeFile
 from tensorsmith.errors import ModelError, RecipeError
@@ -27,42 +24,55 @@ from tensorsmith.signature import Axis, TensorSpec
 
 USUAL_LENGTH = 512
 """The longest sequence for a model that states none."""
-PREPROCESSORS = ("tokenizer_config.json", "special_tokens_map.json", "merges.txt", "preprocessor_config.json")
+COMPANIONS = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "merges.txt",
+    "preprocessor_config.json",
+    "generation_config.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+)
 
 
 class HuggingFaceSource(ModuleSource):
-    def __init__(self, file: RecipeFile, progress: Progress) -> None:
+    def __init__(self, file: RecipeFile, files: ModelFiles, config: Any, progress: Progress) -> None:
         super().__init__(progress)
         self.versions["transformers"] = transformers.__version__
-        with quiet(), _no_bars():
-            files = ModelFiles(file)
-            config = load_config(files)
-            with blaming(f"reading the checkpoint of {files.written}"):
-                paths = [files.config, *files.checkpoint()]
-            model, self.notes = load_model(files, config)
-            arguments = inspect.signature(model.forward).parameters
-            if "input_ids" in arguments and "pixel_values" not in arguments:
-                specs = self._as_text(model, files, file)
-            elif "pixel_values" in arguments and "input_ids" not in arguments:
-                specs = self._as_vision(model, files)
-            else:
-                raise ModelError(
-                    f"{type(model).__name__} takes neither text alone nor pictures alone, which is not supported "
-                    "in this version. Wrap it in a module of yours, and name that as `model.torch`"
-                )
+        with blaming(f"reading the checkpoint of {files.written}"):
+            paths = [files.config, *files.checkpoint()]
+        model, self.notes = load_model(files, config)
+        self.prepare(model, files, file)
+        hashes = {path: hash_file(path) for path in paths}
+        self.seal(files.config.parent, sorted(hashes.values()))
+        folder = files.config.parent
+        beside = (
+            path for name in (*COMPANIONS, *hf_preprocessing.VOCABULARIES) for path in folder.glob(name)
+        )
+        hashes |= {path: hash_file(path) for path in sorted(beside) if path.is_file()}
+        self.hashes = {
+            file.portable(path) if files.is_local else f"{files.written}/{path.name}": digest
+            for path, digest in hashes.items()
+        }
+
+    def prepare(self, model: Any, files: ModelFiles, file: RecipeFile) -> None:
+        """Learns what the model takes, and adopts it."""
+        arguments = inspect.signature(model.forward).parameters
+        if "input_ids" in arguments and "pixel_values" not in arguments:
+            specs = self._as_text(model, files, file)
+        elif "pixel_values" in arguments and "input_ids" not in arguments:
+            specs = self._as_vision(model, files)
+        else:
+            raise ModelError(
+                f"{type(model).__name__} takes neither text alone nor pictures alone, which is not supported "
+                "in this version. Wrap it in a module of yours, and name that as `model.torch`"
+            )
         # The recipe's axes stay out of the example, so that changing them does not export again.
         limits = {"batch": Limits(opt=2)}
         if "sequence" in self.default_axes:
             limits["sequence"] = Limits(opt=11, max=self.default_axes["sequence"].max)
         self.adopt(model, specs, limits)
-        hashes = {path: hash_file(path) for path in paths}
-        self.seal(files.config.parent, sorted(hashes.values()))
-        beside = (files.config.with_name(name) for name in (*PREPROCESSORS, *hf_preprocessing.VOCABULARIES))
-        hashes |= {path: hash_file(path) for path in beside if path.is_file()}
-        self.hashes = {
-            file.portable(path) if files.is_local else f"{files.written}/{path.name}": digest
-            for path, digest in hashes.items()
-        }
 
     def _as_text(self, model: Any, files: ModelFiles, file: RecipeFile) -> list[TensorSpec]:
         tokenizer = hf_preprocessing.load_tokenizer(files)
@@ -110,14 +120,3 @@ def _positions(model: torch.nn.Module) -> int | None:
 
 def _labels(config: Any) -> dict[str, int]:
     return {str(name): int(index) for index, name in (getattr(config, "id2label", None) or {}).items()}
-
-
-@contextmanager
-def _no_bars() -> Iterator[None]:
-    shown = transformers.logging.is_progress_bar_enabled()
-    transformers.logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        if shown:
-            transformers.logging.enable_progress_bar()

@@ -82,7 +82,7 @@ class ModuleSource(Source):
             {
                 "tensorsmith": [
                     VERSION,
-                    [hash_file(path) for each in folders for path in sorted(each.glob("*.py"))],
+                    [hash_file(path) for each in folders for path in sorted(each.rglob("*.py"))],
                 ],
                 "libraries": self.versions
                 | {name: version(name) for name in ("onnx", "onnx-ir", "onnxscript")},
