@@ -14,19 +14,19 @@ TENSORSMITH_INLINE typename V::Floats activate(typename V::Floats y, [[maybe_unu
   if constexpr (kActivation == Activation::kLeakyRelu) return y < 0.0f ? y * alpha : y;
   if constexpr (kActivation == Activation::kGelu) return F::gelu(y);
   if constexpr (kActivation == Activation::kGeluTanh) return F::gelu_tanh(y);
-  if constexpr (kActivation == Activation::kSilu || kActivation == Activation::kSwiglu) return F::silu(y);
+  if constexpr (kActivation == Activation::kSilu) return F::silu(y);
   if constexpr (kActivation == Activation::kSigmoid) return F::sigmoid(y);
   if constexpr (kActivation == Activation::kTanh) return F::tanh(y);
   return y;
 }
 
 // `job` is a copy, so that the compiler knows that stores to the output leave it alone.
-template <class V, Activation kActivation>
-void finish_with(const Job job, const Tile tile, const float* sums) {
+template <class V, Activation kActivation, bool kGated>
+void finish_rows(const Job job, const Tile tile, const float* sums) {
   using Floats = typename V::Floats;
   constexpr int64_t kLanes = V::kLanes, kRowsAhead = 4;
   // How many vectors of sums make one vector of outputs.
-  constexpr int64_t kParts = kActivation == Activation::kSwiglu ? 2 : 1;
+  constexpr int64_t kParts = kGated ? 2 : 1;
   const int64_t first = tile.first_panel * 2 * kLanes / kParts;
   const int64_t last = std::min(job.width, first + tile.panels * 2 * kLanes / kParts);
 
@@ -54,6 +54,12 @@ void finish_with(const Job job, const Tile tile, const float* sums) {
   }
 }
 
+template <class V, Activation kActivation>
+void finish_with(const Job& job, const Tile& tile, const float* sums) {
+  job.weights.gated ? finish_rows<V, kActivation, true>(job, tile, sums)
+                    : finish_rows<V, kActivation, false>(job, tile, sums);
+}
+
 // `sums` is [tile.rows][kTileColumns].
 template <class V>
 void finish(const Job& job, const Tile& tile, const float* sums) {
@@ -74,8 +80,6 @@ void finish(const Job& job, const Tile& tile, const float* sums) {
       return finish_with<V, Activation::kSigmoid>(job, tile, sums);
     case Activation::kTanh:
       return finish_with<V, Activation::kTanh>(job, tile, sums);
-    case Activation::kSwiglu:
-      return finish_with<V, Activation::kSwiglu>(job, tile, sums);
   }
 }
 

@@ -1,4 +1,4 @@
-// Multiplies float inputs by narrow weights, which are decoded to `code * scale` on the way.
+// Multiplies float inputs by weights in any format. Integer ones are decoded to `code * scale` on the way.
 #pragma once
 
 #include "linear/tiling.h"
@@ -10,7 +10,7 @@ namespace {
 template <class V, Format kFormat>
 struct PackedDecoder {
   using Floats = typename V::Floats;
-  static constexpr bool kScaled = kFormat != Format::kFp16;
+  static constexpr bool kScaled = is_integer(kFormat);
 
   const uint8_t* codes;
   Floats scales[2] = {};
@@ -21,7 +21,9 @@ struct PackedDecoder {
 
   TENSORSMITH_INLINE void next(Floats (&pair)[2]) {
     prefetch(codes, kStreamAhead);
-    if constexpr (kFormat == Format::kFp16) {
+    if constexpr (kFormat == Format::kFp32) {
+      for (int v = 0; v < 2; ++v) pair[v] = load<Floats>(codes + v * sizeof(Floats));
+    } else if constexpr (kFormat == Format::kFp16) {
       for (int v = 0; v < 2; ++v) pair[v] = V::load_halves(codes + 2 * v * V::kLanes);
     } else if constexpr (kFormat == Format::kInt8) {
       for (int v = 0; v < 2; ++v) pair[v] = to_floats<V>(V::load_int8(codes + v * V::kLanes)) * scales[v];
@@ -111,6 +113,8 @@ void multiply_decoded(const Job& job, const Tile& tile) {
 template <class V>
 void multiply_floats(const Job& job, const Tile& tile) {
   switch (job.weights.format) {
+    case Format::kFp32:
+      return multiply_decoded<V, Format::kFp32>(job, tile);
     case Format::kFp16:
       return multiply_decoded<V, Format::kFp16>(job, tile);
     case Format::kInt8:

@@ -1,6 +1,6 @@
 // One call of a linear layer as the kernels take it, and the layout of its packed weights.
 //
-// Columns are cut into panels two vectors wide. With swiglu, the first vector holds gates and the second
+// Columns are cut into panels two vectors wide. In a gated layer, the first vector holds gates and the second
 // their partners. For float products a panel holds, input by input, a code for each column; an int4 byte has
 // the first vector's code in its low half and the second's in its high half.
 //
@@ -12,8 +12,8 @@
 
 namespace tensorsmith::linear {
 
-enum class Format { kFp16, kInt8, kInt4 };
-enum class Activation { kNone, kRelu, kLeakyRelu, kGelu, kGeluTanh, kSilu, kSigmoid, kTanh, kSwiglu };
+enum class Format { kFp16, kInt8, kInt4, kFp32 };
+enum class Activation { kNone, kRelu, kLeakyRelu, kGelu, kGeluTanh, kSilu, kSigmoid, kTanh };
 
 constexpr int64_t kSmallestBlock = 16, kLargestBlock = 256;
 constexpr int64_t kStep = 8;
@@ -25,11 +25,15 @@ constexpr int32_t kInputOffset = 128, kInt4Offset = 8;
 constexpr int64_t place_in_step(int64_t input) { return (input & ~6) | (input & 2) << 1 | (input & 4) >> 1; }
 
 constexpr int64_t bits_of(Format format) {
-  return format == Format::kFp16 ? 16 : format == Format::kInt8 ? 8 : 4;
+  return format == Format::kFp32 ? 32 : format == Format::kFp16 ? 16 : format == Format::kInt8 ? 8 : 4;
 }
+
+constexpr bool is_integer(Format format) { return format == Format::kInt8 || format == Format::kInt4; }
 
 struct Weights {
   Format format;
+  bool rounds_input;  // Whether the product is an integer one.
+  bool gated;         // Whether the activated first half of the columns multiplies the second half.
   int64_t inputs;
   int64_t
       depth;  // `inputs`, padded with zeros for integer products to a multiple of 32 or of a smaller block.
@@ -53,7 +57,10 @@ struct RoundedInput {
 struct Job {
   Weights weights;
   const float* x;
-  const float* input_scale;  // Null, or to be applied while `x` is rounded.
+  // Null, or applied as `x` is rounded or copied: the row of `x` that each row reads, and a factor for each
+  // input.
+  const int64_t* sources;
+  const float* input_scale;
   RoundedInput rounded;
 
   Activation activation;

@@ -27,18 +27,13 @@ class Operator {
   Operator(const ort::Node& node, const StoredLayer& layer);
 
   const float* operand(const ort::Call& call, Input input, const char* what, const ort::Shape& shape) const;
-  void run_floats(const ort::Call& call, Job job, int64_t rows) const;
-  void run_integers(const ort::Call& call, Job job, int64_t rows) const;
-  void multiply(const ort::Call& call, const Job& job, int64_t rows) const;
 
   Kernels kernels_;
   std::string name_;
-  int64_t columns_;
   Activation activation_;
   float alpha_;
-  bool integer_, has_addend_, has_residual_;
+  bool has_addend_, has_residual_;
   PackedLayer packed_;
-  std::vector<float> input_scale_;
 };
 
 }  // namespace tensorsmith::linear

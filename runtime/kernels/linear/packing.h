@@ -14,23 +14,30 @@ struct StoredLayer {
   std::string name;
   Format format;
   int64_t inputs, columns, block_size;
-  bool gated;
+  bool gated, may_round_input;
   ort::Tensor weight;
-  std::optional<ort::Tensor> scales, bias;
+  std::optional<ort::Tensor> scales, bias, input_scale;
 };
+
+// How many bytes one column's stored codes take.
+int64_t stored_bytes(const StoredLayer& layer);
+
+// Throws unless the tensors are what the other fields say.
+void check_shapes(const StoredLayer& layer);
 
 class PackedLayer {
  public:
-  // `integer` chooses the layout for integer products.
-  PackedLayer(const StoredLayer& layer, int64_t lanes, bool integer);
+  PackedLayer(const StoredLayer& layer, int64_t lanes);
 
-  const Weights& weights() const { return weights_; }
+  // A job with this layer's constants, and no operands yet.
+  Job job() const;
 
  private:
   Weights weights_{};
   Buffer<uint8_t> codes_, scales_;
   Buffer<int32_t> starts_;
-  Buffer<float> bias_;
+  int64_t columns_;
+  Buffer<float> bias_, input_scale_;
 };
 
 }  // namespace tensorsmith::linear

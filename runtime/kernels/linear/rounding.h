@@ -43,10 +43,11 @@ void round_rows(const Job& shared_job, int64_t first_row, int64_t last_row) {
   alignas(kCacheLine) float scaled[kLargestBlock];
 
   for (int64_t row = first_row; row < last_row; ++row) {
+    const float* x = job.x + (job.sources ? job.sources[row] : row) * weights.inputs;
     for (int64_t block = 0; block < weights.blocks; ++block) {
       const int64_t first = block * weights.block_size,
                     last = std::min(first + weights.block_size, weights.depth);
-      const float peak = scale_block<V>(job, job.x + row * weights.inputs, first, last, scaled);
+      const float peak = scale_block<V>(job, x, first, last, scaled);
       const float factor = 127.0f / peak;
       typename V::Words sums{};
       for (int64_t input = first; input < last; input += V::kLanes) {
