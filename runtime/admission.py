@@ -8,9 +8,12 @@ from typing import cast
 
 import numpy as np
 
-from tensorsmith.signature import Batch, Signature
+from tensorsmith.decoder import INPUT_IDS
+from tensorsmith.errors import InputError
+from tensorsmith.signature import Array, Batch, Signature, TensorSpec
 
 MOST_LAYOUTS = 4096
+MASK = "attention_mask"
 
 
 class Admission:
@@ -40,3 +43,16 @@ class Admission:
         if len(self._accepted) < MOST_LAYOUTS and all(batch[name] is given[name] for name in batch):
             self._accepted.add(layout)
         return batch
+
+
+def admit_tokens(signature: Signature, given: Mapping[str, object]) -> tuple[Array, Array | None]:
+    """A decoder's `input_ids`, and its boolean mask if there is one. The decoder checks the lengths."""
+    inputs = [signature.input(INPUT_IDS)]
+    if isinstance(given, Mapping) and MASK in given:
+        inputs.append(TensorSpec(MASK, "int64", inputs[0].shape))
+    batch = Signature(tuple(inputs), signature.outputs).conform(given)
+    if MASK not in batch:
+        return batch[INPUT_IDS], None
+    if (wrong := batch[MASK][(batch[MASK] != 0) & (batch[MASK] != 1)]).size:
+        raise InputError(f"input {MASK!r} holds {wrong[0]}. Expected 1 for a token and 0 for padding")
+    return batch[INPUT_IDS], batch[MASK] == 1

@@ -5,21 +5,28 @@ from __future__ import annotations
 import os
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from numbers import Integral
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
-from tensorsmith.artifact.manifest import Manifest, read_manifest
+from tensorsmith.artifact.manifest import REPAIR, Manifest, read_manifest
+from tensorsmith.decoder import LOGITS
 from tensorsmith.errors import ArtifactError, InputError, RunError, TensorsmithError
-from tensorsmith.runtime.admission import Admission
+from tensorsmith.runtime.admission import Admission, admit_tokens
+from tensorsmith.runtime.decoding import Completion, Decoder, Stream
+from tensorsmith.runtime.decoding.batcher import CLOSED
+from tensorsmith.runtime.decoding.decoder import Options
+from tensorsmith.runtime.decoding.prompts import Prompt
 from tensorsmith.runtime.executor import Executor
 from tensorsmith.runtime.threads import usable_cpus
-from tensorsmith.signature import Batch
+from tensorsmith.signature import Array, Batch
 from tensorsmith.synthetic import synthetic_batch
 
 MOST_THREADS = 1024
+
+Adapters = str | Sequence[str | None] | None
 
 
 class Engine:
@@ -33,27 +40,32 @@ class Engine:
         self._admission = Admission(self._signature, manifest.targets[target].checked_inputs)
         self._executor: Executor | None = Executor(folder, manifest.targets[target], threads)
         self._vector_path = self._executor.vector_path
+        self._decoder: Decoder | None = None
+        if record := manifest.decoder:
+            text_files = {name: _read(folder / name) for name in record.text_files}
+            self._decoder = Decoder(self._executor, record, text_files)
         self._lock = threading.Lock()
         self._counters: dict[str, float] = {"runs": 0, "rows": 0, "errors": 0, "seconds": 0.0}
 
-    def run(self, inputs: Mapping[str, object], adapters: str | Sequence[str | None] | None = None) -> Batch:
+    def run(self, inputs: Mapping[str, object], adapters: Adapters = None) -> Batch:
         """Runs one batch: an array for each input in, an array for each output out."""
         started = time.perf_counter()
         try:
             if (executor := self._executor) is None:
-                raise RunError("this engine is closed. Load the artifact again")
-            if adapters is not None and (isinstance(adapters, str) or any(adapters)):
-                raise InputError(
-                    f"adapters={adapters!r} was given, and {self.name!r} has no adapters. Leave it out"
-                )
-            try:
-                batch = self._admission.admit(inputs)
-                rows = self._signature.count_rows(batch)
-                outputs = executor.run(batch) if rows else self._run_empty(executor, batch)
-            except TensorsmithError:
-                # The full check gives a bad input the same words on every target.
-                self._signature.conform(inputs)
-                raise
+                raise RunError(CLOSED)
+            self._check_adapters(adapters)
+            if self._decoder:
+                outputs = {LOGITS: self._decoder.run(*admit_tokens(self._signature, inputs))}
+                rows = len(outputs[LOGITS])
+            else:
+                try:
+                    batch = self._admission.admit(inputs)
+                    rows = self._signature.count_rows(batch)
+                    outputs = executor.run(batch) if rows else self._run_empty(executor, batch)
+                except TensorsmithError:
+                    # The full check gives a bad input the same words on every target.
+                    self._signature.conform(inputs)
+                    raise
         except TensorsmithError:
             with self._lock:
                 self._counters["errors"] += 1
@@ -63,6 +75,64 @@ class Engine:
             self._counters["rows"] += rows
             self._counters["seconds"] += time.perf_counter() - started
         return outputs
+
+    def generate(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        max_new_tokens: int | Sequence[int] = 64,
+        adapters: Adapters = None,
+        temperature: float = 0.0,
+        ignore_eos: bool = False,
+        **options: Unpack[Options],
+    ) -> list[Completion]:
+        """Continues each prompt, a string or a list of token ids.
+
+        The options are `top_k`, `top_p`, `seed`, `stop`, `logprobs` and `cache_prefix`.
+        """
+        self._check_adapters(adapters)
+        return decoder_of(self).generate(
+            prompts, max_new_tokens, temperature=temperature, ignore_eos=ignore_eos, **options
+        )
+
+    def stream(
+        self,
+        prompt: Prompt,
+        max_new_tokens: int = 64,
+        adapter: str | None = None,
+        temperature: float = 0.0,
+        ignore_eos: bool = False,
+        **options: Unpack[Options],
+    ) -> Stream:
+        """As `generate`, for one prompt whose text is read as it comes."""
+        self._check_adapters(adapter)
+        return decoder_of(self).stream(
+            prompt, max_new_tokens, temperature=temperature, ignore_eos=ignore_eos, **options
+        )
+
+    def chat_prompt(
+        self,
+        messages: Sequence[Mapping[str, object]],
+        *,
+        add_generation_prompt: bool = True,
+        **variables: object,
+    ) -> list[int]:
+        """The token ids of a conversation in the model's chat template, which also sees `variables`."""
+        return decoder_of(self).chat_prompt(
+            messages, add_generation_prompt=add_generation_prompt, **variables
+        )
+
+    def logits(self, token_ids: Prompt, adapter: str | None = None, *, prefill: int | None = None) -> Array:
+        """`[tokens, vocabulary]`. Tokens after the first `prefill` are run one a step, as generated ones are."""
+        self._check_adapters(adapter)
+        return decoder_of(self).logits(token_ids, prefill=prefill)
+
+    def _check_adapters(self, adapters: Adapters) -> None:
+        if adapters is not None and (
+            isinstance(adapters, str) or not isinstance(adapters, Iterable) or any(adapters)
+        ):
+            raise InputError(
+                f"adapters={adapters!r} was given, and {self.name!r} has no adapters. Leave it out"
+            )
 
     def _run_empty(self, executor: Executor, batch: Batch) -> Batch:
         """Some of ONNX Runtime's operators refuse a batch of no rows. Its answer is any row's, without the row."""
@@ -90,17 +160,35 @@ class Engine:
                 "threads": self.threads,
                 "vector_path": self._vector_path,
                 **self._counters,
+                **(self._decoder.stats() if self._decoder else {}),
             }
 
     def close(self) -> None:
-        """Frees the weights and threads, once the calls in flight have ended."""
+        """Frees the weights and threads, once the calls in flight have ended. Generation is not waited for."""
         self._executor = None
+        if self._decoder:
+            self._decoder.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def decoder_of(engine: Engine) -> Decoder:
+    if engine._decoder is None:
+        raise InputError(
+            f"{engine.name!r} is not a decoder (a causal language model), so it cannot generate. Use `run`"
+        )
+    return engine._decoder
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise ArtifactError(f"{path} cannot be read ({error.strerror}). {REPAIR}") from None
 
 
 def load(path: str | os.PathLike[str], target: str | None = None, threads: int | None = None) -> Engine:
@@ -117,7 +205,7 @@ def load(path: str | os.PathLike[str], target: str | None = None, threads: int |
         # A compile may swap the folder at any moment. What was opened counts only if it was there throughout.
         try:
             name = choose_target(manifest, target)
-            manifest.verify(folder, manifest.files_of(name))
+            manifest.verify(folder, manifest.files_to_run(name))
             outcome: Engine | TensorsmithError = _open(folder, manifest, name, int(threads or usable_cpus()))
         except TensorsmithError as error:
             outcome = error
@@ -136,7 +224,7 @@ def _open(folder: Path, manifest: Manifest, target: str, threads: int) -> Engine
         usable = []
         for other in (name for name in manifest.targets if name != target):
             with suppress(TensorsmithError):
-                manifest.verify(folder, manifest.files_of(other))
+                manifest.verify(folder, manifest.files_to_run(other))
                 usable.append(Engine(folder, manifest, other, 1).target)
         if not usable:
             raise

@@ -56,7 +56,7 @@ class Executor:
         for name, table in self._tables.items():
             options.add_initializer(name, table)
         try:
-            self._session = onnxruntime.InferenceSession(
+            self.session = onnxruntime.InferenceSession(
                 str(folder / target.model),
                 options,
                 providers=["CPUExecutionProvider"],
@@ -68,19 +68,26 @@ class Executor:
                 f"ONNX Runtime {onnxruntime.__version__} cannot load {target.model}, which needs the operator "
                 f"sets {target.needs}: {error}"
             ) from error
-        self._outputs = [output.name for output in self._session.get_outputs()]
-        self._release = weakref.finalize(self, _keep_if_inherited, self._session, os.getpid())
+        self._outputs = [output.name for output in self.session.get_outputs()]
+        self._release = weakref.finalize(self, _keep_if_inherited, self.session, os.getpid())
 
     def run(self, batch: Batch) -> Batch:
         try:
-            return dict(zip(self._outputs, self._session.run(self._outputs, batch), strict=True))
+            return dict(zip(self._outputs, self.session.run(self._outputs, batch), strict=True))
         except Exception as error:
             raise _explain(str(error), batch) from error
+
+    def run_bound(self, binding: onnxruntime.IOBinding) -> None:
+        """Runs on buffers that the caller has bound to `session`."""
+        try:
+            self.session.run_with_iobinding(binding)
+        except RuntimeError as error:
+            raise RunError(f"the engine failed in a step: {error}") from error
 
     def close(self) -> None:
         """Frees the weights now, for an owner that knows that no call is in flight."""
         self._release()
-        del self._session, self._tables
+        del self.session, self._tables
 
 
 def _keep_if_inherited(session: onnxruntime.InferenceSession, owner: int) -> None:

@@ -57,9 +57,13 @@ def measure(
             times.append((time.perf_counter() - started) * 1000)
         return times
 
-    _let_threads_settle()
+    let_threads_settle()
     timed(seconds / 10, 2, max(2, most_runs // 10))
-    times = np.sort(timed(seconds, FEWEST_RUNS, most_runs))
+    return summarise(timed(seconds, FEWEST_RUNS, most_runs), rows)
+
+
+def summarise(milliseconds: Sequence[float], rows: int) -> Latency:
+    times = np.sort(milliseconds)
     p50, p95, p99 = np.percentile(times, [50, 95, 99]).tolist()
     margin = 1.96 * np.sqrt(0.99 * 0.01 / len(times))
     low = np.quantile(times, 0.99 - margin, method="lower")
@@ -69,7 +73,7 @@ def measure(
     )
 
 
-def _let_threads_settle() -> None:
+def let_threads_settle() -> None:
     """Idle BLAS and OpenMP threads spin for a while after their work, and would take a core from the timed runs."""
     for _ in range(SETTLE_TRIES):
         used = time.process_time()

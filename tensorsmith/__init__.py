@@ -20,18 +20,22 @@ from tensorsmith.errors import (
 from tensorsmith.version import VERSION as __version__
 
 if TYPE_CHECKING:
+    from tensorsmith.runtime.decoding import Completion, Piece, Stream
     from tensorsmith.runtime.engine import Engine, load
 
 __all__ = [
     "ArtifactError",
+    "Completion",
     "DataError",
     "Engine",
     "GateError",
     "InputError",
     "MissingExtraError",
     "ModelError",
+    "Piece",
     "RecipeError",
     "RunError",
+    "Stream",
     "TensorsmithError",
     "__version__",
     "compile",
@@ -57,8 +61,8 @@ if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
         """The runtime loads on first use, so that `--help` need not wait for it."""
-        if name not in ("Engine", "load"):
+        if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from tensorsmith.runtime import engine
+        from tensorsmith.runtime import decoding, engine
 
-        return getattr(engine, name)
+        return getattr(decoding if name in decoding.__all__ else engine, name)

@@ -1,0 +1,121 @@
+"""Carries requests through steps, from their arrival to their end. One thread is in it at a time."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections import deque
+
+from tensorsmith.errors import RunError
+from tensorsmith.runtime.decoding.counters import Counters
+from tensorsmith.runtime.decoding.pool import BlockPool
+from tensorsmith.runtime.decoding.requests import Generation, Request
+from tensorsmith.runtime.decoding.results import FinishReason
+from tensorsmith.runtime.decoding.scheduler import Scheduler
+from tensorsmith.runtime.decoding.stepper import Stepper
+
+CLOSED = "this engine is closed. Load the artifact again"
+FORKED = "this request began before the process forked. Make it again in this process"
+
+
+class Batcher:
+    """Any thread may append to `arrivals` and `cancellations`, and set `closed`.
+
+    Ctrl-C, or whatever a signal's handler raises, can strike between any two lines. So the scheduler is trusted
+    only if the last thread finished its work. Otherwise it is built anew, which to the requests is a preemption.
+    """
+
+    def __init__(self, stepper: Stepper, blocks: int, block_size: int, step_tokens: int) -> None:
+        self.arrivals: deque[Request] = deque()
+        self.cancellations: deque[Request] = deque()
+        self.closed = False
+        self.counters = Counters()
+        self.scheduler: Scheduler[Request] = Scheduler(
+            BlockPool(blocks, block_size), self.counters, step_tokens
+        )
+        self._stepper: Stepper | None = stepper
+        self._step_tokens = step_tokens
+        self._live: dict[Request, None] = {}
+        self._consistent = True
+        self._process = os.getpid()
+
+    @property
+    def untidy(self) -> bool:
+        """Whether something should be given back even if nobody waits for a step."""
+        return bool(self.cancellations) or not self._consistent or (self.closed and self._stepper is not None)
+
+    def work(self, process: int, *, step: bool) -> None:
+        """Takes in what other threads left, and with `step` runs one."""
+        trusted, self._consistent = self._consistent and process == self._process, False
+        if not trusted:
+            self._rebuild(process)
+        # Each is taken off its queue last, so that an interrupt cannot lose it.
+        while self.arrivals:
+            if (request := self.arrivals[0]) not in self._live:
+                self.counters.requests += 1
+                self.counters.prompt_tokens += request.prompt_tokens
+                self._start(request, process)
+            self.arrivals.popleft()
+        while self.cancellations:
+            self._end(self.cancellations[0], "cancelled")
+            self.cancellations.popleft()
+        if self.closed:
+            self._stepper = None
+            for request in list(self._live):
+                self._end(request, RunError(CLOSED))
+        if step and self._stepper is not None:
+            self._step(self._stepper)
+        self._consistent = True
+
+    def _step(self, stepper: Stepper) -> None:
+        if not (chunks := self.scheduler.plan()):
+            return
+        try:
+            logits = stepper.run(chunks)
+        except (RunError, MemoryError) as error:
+            for chunk in chunks:
+                self._end(chunk.sequence, error)
+            return
+        now, row = time.perf_counter(), 0
+        self.scheduler.commit(chunks)
+        for chunk in chunks:
+            if not chunk.rows:
+                continue
+            request, before = chunk.sequence, len(chunk.sequence.tokens)
+            outcome: FinishReason | Exception | None
+            try:
+                outcome = request.accept(logits[row : row + chunk.rows], now)
+            except (RunError, MemoryError) as error:
+                outcome = error
+            row += chunk.rows
+            if type(request) is Generation:
+                self.counters.generated_tokens += len(request.tokens) - before
+            if outcome is not None:
+                self._end(request, outcome)
+
+    def _start(self, request: Request, process: int) -> None:
+        self._live[request] = None
+        if request.outcome is not None:
+            del self._live[request]
+            return
+        self.scheduler.add(request)
+        if outcome := request.recover() if request.process == process else RunError(FORKED):
+            self._end(request, outcome)
+
+    def _end(self, request: Request, outcome: FinishReason | Exception) -> None:
+        if request.outcome is not None:
+            return
+        failed = isinstance(outcome, Exception)
+        if request in self._live:
+            self.scheduler.remove(request, spoiled=failed)
+        self.counters.failures += failed
+        self.counters.cancellations += outcome == "cancelled"
+        request.outcome = outcome
+        self._live.pop(request, None)
+
+    def _rebuild(self, process: int) -> None:
+        pool = BlockPool(self.scheduler.pool.blocks, self.scheduler.pool.block_size)
+        self.scheduler = Scheduler(pool, self.counters, self._step_tokens)
+        self._process = process
+        for request in list(self._live):
+            self._start(request, process)

@@ -1,0 +1,221 @@
+"""A language model's calls: each checks all that it was given, makes requests of it, and waits for them."""
+
+from __future__ import annotations
+
+import math
+import secrets
+import sys
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
+from typing import TypedDict, Unpack
+
+import numpy as np
+
+from tensorsmith.decoder import CHAT_TEMPLATE, TOKENIZER, DecoderRecord
+from tensorsmith.errors import InputError, RunError
+from tensorsmith.runtime.decoding import arguments
+from tensorsmith.runtime.decoding.batcher import CLOSED, Batcher
+from tensorsmith.runtime.decoding.chat import ChatTemplate
+from tensorsmith.runtime.decoding.driver import Driver
+from tensorsmith.runtime.decoding.prompts import Prompt, Prompts
+from tensorsmith.runtime.decoding.requests import Generation, Request, Scoring, Settings
+from tensorsmith.runtime.decoding.results import Completion
+from tensorsmith.runtime.decoding.stepper import STEP_TOKENS, PagedStepper, UnpagedStepper
+from tensorsmith.runtime.decoding.stream import Stream
+from tensorsmith.runtime.decoding.tokenizer import Tokenizer
+from tensorsmith.runtime.executor import Executor
+from tensorsmith.signature import Array
+from tensorsmith.units import format_bytes
+
+BASE_MODEL = ""
+"""The namespace of prefixes that ran without an adapter."""
+
+
+class Options(TypedDict, total=False):
+    top_k: int | None
+    top_p: float | None
+    seed: int | Sequence[int | None] | None
+    stop: str | Sequence[str] | None
+    logprobs: int | None
+    cache_prefix: bool
+
+
+class Decoder:
+    """Safe to call from many threads, whose requests share its steps."""
+
+    def __init__(self, executor: Executor, record: DecoderRecord, text_files: Mapping[str, bytes]) -> None:
+        self.record = record
+        self._tokenizer = Tokenizer(text_files[TOKENIZER]) if TOKENIZER in text_files else None
+        self._chat = None
+        if self._tokenizer and CHAT_TEMPLATE in text_files:
+            self._chat = ChatTemplate(text_files[CHAT_TEMPLATE], record.special_tokens)
+        self._prompts = Prompts(record, self._tokenizer)
+        if pool := record.pool:
+            stepper = PagedStepper(executor, pool, record.vocabulary)
+            self._batcher = Batcher(stepper, pool.blocks, pool.block_size, STEP_TOKENS)
+        else:
+            # Blocks then stand for nothing, and never run out.
+            unpaged = UnpagedStepper(executor, record.vocabulary)
+            self._batcher = Batcher(unpaged, sys.maxsize, record.context, STEP_TOKENS)
+        self._driver = Driver(self._batcher)
+
+    def generate(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        max_new_tokens: int | Sequence[int] = 64,
+        *,
+        temperature: float = 0.0,
+        ignore_eos: bool = False,
+        **options: Unpack[Options],
+    ) -> list[Completion]:
+        requests = self._generations(
+            self._prompts.many(prompts), max_new_tokens, temperature, ignore_eos, options
+        )
+        self._complete(requests)
+        return [request.completion() for request in requests]
+
+    def stream(
+        self,
+        prompt: Prompt,
+        max_new_tokens: int = 64,
+        *,
+        temperature: float = 0.0,
+        ignore_eos: bool = False,
+        **options: Unpack[Options],
+    ) -> Stream:
+        requests = self._generations(
+            [self._prompts.one(prompt)], max_new_tokens, temperature, ignore_eos, options
+        )
+        stream = Stream(self._driver, requests[0])
+        self._driver.submit(requests)
+        return stream
+
+    def chat_prompt(
+        self,
+        messages: Sequence[Mapping[str, object]],
+        *,
+        add_generation_prompt: bool = True,
+        **variables: object,
+    ) -> list[int]:
+        if self._batcher.closed:
+            raise RunError(CLOSED)
+        if self._chat is None:
+            raise InputError("this model has no chat template. Give it a plain prompt")
+        variables["add_generation_prompt"] = arguments.flag("add_generation_prompt", add_generation_prompt)
+        # A template writes its own start token.
+        return self._prompts.one(self._chat.render(messages, variables), "the conversation", framed=False)
+
+    def logits(self, token_ids: Prompt, *, prefill: int | None = None) -> Array:
+        """The first `prefill` tokens are run together, and the rest one a step."""
+        tokens = self._prompts.one(token_ids)
+        first = len(tokens) if prefill is None else max(1, arguments.whole("prefill", prefill))
+        out = self._zeros(len(tokens))
+        self._complete([Scoring(tokens, first, out)])
+        return out
+
+    def run(self, input_ids: Array, mask: Array | None = None) -> Array:
+        """Logits for `[batch, sequence]` ids. Tokens that the boolean `mask` leaves out are dropped, and get zeros."""
+        mask = np.ones(input_ids.shape, bool) if mask is None else mask
+        rows = {
+            row: self._prompts.one(input_ids[row, mask[row]], f"row {row} of input_ids")
+            for row in np.flatnonzero(mask.any(axis=1)).tolist()
+        }
+        out = self._zeros(*input_ids.shape)
+        self._complete([Scoring(tokens, len(tokens), out[row]) for row, tokens in rows.items()])
+        for row, tokens in rows.items():
+            if not mask[row, : len(tokens)].all():
+                out[row, mask[row]] = out[row, : len(tokens)].copy()
+                out[row, ~mask[row]] = 0
+        return out
+
+    def stats(self) -> dict[str, float]:
+        scheduler = self._batcher.scheduler
+        pool, in_use, cached = scheduler.pool, len(scheduler.pool.holders), len(scheduler.pool.idle)
+        counters = asdict(self._batcher.counters)
+        blocks = {
+            "blocks_total": pool.blocks,
+            "blocks_in_use": in_use,
+            "blocks_cached": cached,
+            "blocks_free": pool.blocks - in_use - cached,
+            "blocks_peak": counters.pop("blocks_peak"),
+            "kv_waste": counters.pop("kv_waste"),
+        }
+        return {
+            **counters,
+            "running": len(scheduler.running),
+            "waiting": len(scheduler.waiting) + len(self._batcher.arrivals),
+            **(blocks if self.record.pool else dict.fromkeys(blocks, 0)),
+        }
+
+    def close(self) -> None:
+        """Never waits. Calls in flight fail when their step ends, and the pool is freed then."""
+        self._driver.close()
+        if self._chat:
+            self._chat.close()
+
+    def _complete(self, requests: Sequence[Request]) -> None:
+        try:
+            self._driver.submit(requests)
+            for request in requests:
+                self._driver.wait(request)
+                request.finish_reason()
+        except BaseException:
+            self._driver.cancel(requests)
+            raise
+
+    def _generations(
+        self,
+        prompts: list[list[int]],
+        max_new_tokens: object,
+        temperature: float,
+        ignore_eos: bool,
+        options: Options,
+    ) -> list[Generation]:
+        settings = self._settings(temperature, ignore_eos, options)
+        counts = arguments.for_each("max_new_tokens", max_new_tokens, len(prompts))
+        seeds = arguments.for_each("seed", options.get("seed"), len(prompts))
+        return [
+            Generation(
+                prompt,
+                min(arguments.whole("max_new_tokens", count), self.record.longest - len(prompt)),
+                secrets.randbits(64) if seed is None else arguments.whole("seed", seed, -math.inf),
+                settings,
+            )
+            for prompt, count, seed in zip(prompts, counts, seeds, strict=True)
+        ]
+
+    def _settings(self, temperature: float, ignore_eos: bool, options: Options) -> Settings:
+        if unknown := options.keys() - Options.__optional_keys__:
+            raise InputError(
+                f"there is no option {min(unknown)!r}. There are {', '.join(Options.__annotations__)}"
+            )
+        stop = arguments.stop_strings(options.get("stop"))
+        stop_tokens = set() if arguments.flag("ignore_eos", ignore_eos) else set(self.record.stop_tokens)
+        if stop:
+            if self._tokenizer is None:
+                raise InputError("stop strings need a tokenizer, and this model has none. Leave out stop")
+            # A special token has no text in which to find it.
+            stop_tokens |= {token for token, text in self._tokenizer.special.items() if text in stop}
+        logprobs = options.get("logprobs")
+        if isinstance(logprobs, bool):
+            logprobs = 0 if logprobs else None
+        cached = arguments.flag("cache_prefix", options.get("cache_prefix", True)) and self.record.pool
+        return Settings(
+            arguments.sampling(temperature, options.get("top_k"), options.get("top_p")),
+            frozenset(stop_tokens),
+            stop,
+            None if logprobs is None else arguments.whole("logprobs", logprobs, 0, self.record.vocabulary),
+            self._tokenizer,
+            BASE_MODEL if cached else None,
+            time.perf_counter(),
+        )
+
+    def _zeros(self, *shape: int) -> Array:
+        try:
+            return np.zeros((*shape, self.record.vocabulary), np.float32)
+        except MemoryError:
+            size = format_bytes(4 * math.prod(shape) * self.record.vocabulary)
+            raise RunError(
+                f"the logits would take {size}, which this machine lacks. Give fewer tokens"
+            ) from None

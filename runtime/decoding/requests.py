@@ -1,0 +1,150 @@
+"""What a caller asks of the model: to continue a prompt, or to give the logits of tokens that it already has.
+
+The thread that changes a request can be interrupted anywhere. So `accept` makes one change that counts, to `tokens`
+or to `wanted`, and `recover` derives the rest from it again.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from tensorsmith.errors import RunError
+from tensorsmith.runtime.decoding.results import Completion, FinishReason
+from tensorsmith.runtime.decoding.sampling import Sampling, log_probabilities, sample
+from tensorsmith.runtime.decoding.sequence import TokenSequence
+from tensorsmith.runtime.decoding.tokenizer import Tokenizer
+from tensorsmith.runtime.decoding.transcript import Transcript
+from tensorsmith.signature import Array
+
+
+class Request(TokenSequence, ABC):
+    def __init__(
+        self, tokens: list[int], wanted: int, namespace: Hashable | None, prompt_tokens: int
+    ) -> None:
+        super().__init__(tokens, wanted, namespace)
+        self.prompt_tokens = prompt_tokens
+        self.process = os.getpid()
+        self.outcome: FinishReason | Exception | None = None
+        """Set once, after its blocks are back."""
+
+    @abstractmethod
+    def accept(self, logits: Array, now: float) -> FinishReason | None:
+        """Takes the rows from position `wanted` on. Returns why it ends with them, if it does."""
+
+    @abstractmethod
+    def recover(self) -> FinishReason | None:
+        """Makes it consistent, however far an `accept` got. Returns why it has ended, if it has."""
+
+    def finish_reason(self) -> FinishReason | None:
+        """Raises what it failed with."""
+        if isinstance(self.outcome, Exception):
+            # A new error, since other threads may be raising for the same cause.
+            raise RunError(str(self.outcome) or "out of memory") from self.outcome
+        return self.outcome
+
+    def _not_finite(self, position: int) -> RunError:
+        return RunError(
+            f"the model's logits at position {position} are not finite, so a value overflowed or a weight is NaN. "
+            "Check the source model on this input, or compile with wider types in `quantize` and `page_kv`"
+        )
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What the prompts of one call share."""
+
+    sampling: Sampling
+    stop_tokens: frozenset[int]
+    stop: tuple[str, ...]
+    logprobs: int | None
+    tokenizer: Tokenizer | None
+    namespace: Hashable | None
+    started: float
+
+
+class Generation(Request):
+    def __init__(self, prompt: list[int], new_tokens: int, seed: int, settings: Settings) -> None:
+        super().__init__(prompt, len(prompt) - 1, settings.namespace, len(prompt))
+        self._end = len(prompt) + new_tokens
+        self._seed = seed
+        self._settings = settings
+        self._seconds: list[float] = []
+        self._scores: list[tuple[float, dict[int, float]]] = []
+        self._watch: Transcript | None = None
+
+    def accept(self, logits: Array, now: float) -> FinishReason | None:
+        row, settings, tokens = logits[0], self._settings, self.tokens
+        # A NaN counts as the largest, so this one pass also finds a row that cannot be used.
+        token = int(row.argmax())
+        if not math.isfinite(peak := row.item(token)):
+            raise self._not_finite(self.wanted)
+        place = len(tokens) - self.prompt_tokens
+        if settings.sampling.temperature:
+            token = sample(row, peak, settings.sampling, self._seed, place)
+        if token in settings.stop_tokens:
+            return "stop"
+        if settings.logprobs is not None:
+            self._scores[place:] = [log_probabilities(row, peak, token, settings.logprobs)]
+        self._seconds[place:] = [now - settings.started]
+        tokens.append(token)
+        self.wanted += 1
+        if self._watch:
+            self._watch.push(token)
+        return self._reached()
+
+    def recover(self) -> FinishReason | None:
+        self.wanted = len(self.tokens) - 1
+        if self._settings.stop:
+            self._watch = self.transcript()
+            for token in self.tokens[self.prompt_tokens :]:
+                self._watch.push(token)
+        return self._reached()
+
+    def _reached(self) -> FinishReason | None:
+        if self._watch and self._watch.stopped:
+            return "stop"
+        return "length" if len(self.tokens) >= self._end else None
+
+    def transcript(self) -> Transcript:
+        return Transcript(self._settings.tokenizer, self.tokens[: self.prompt_tokens], self._settings.stop)
+
+    def scores(self, start: int, stop: int) -> tuple[list[float] | None, list[dict[int, float]] | None]:
+        """The log-probabilities of that range of new tokens, and of the likeliest in their places."""
+        if self._settings.logprobs is None:
+            return None, None
+        scores = self._scores[start:stop]
+        return [own for own, _ in scores], [top for _, top in scores]
+
+    def completion(self) -> Completion:
+        """For a request that has ended."""
+        reason = self.finish_reason() or "cancelled"
+        new, transcript = self.tokens[self.prompt_tokens :], self.transcript()
+        text = "".join(map(transcript.push, new)) + transcript.finish()
+        return Completion(
+            new, text, reason, self.prompt_tokens, *self.scores(0, len(new)), self._seconds[: len(new)]
+        )
+
+
+class Scoring(Request):
+    """Fills `out` with each token's logits. Tokens after the first `prefill` run one a step, as generated ones do."""
+
+    def __init__(self, tokens: list[int], prefill: int, out: Array) -> None:
+        super().__init__(tokens[:prefill], 0, None, len(tokens))
+        self._all = tokens
+        self._out = out
+
+    def accept(self, logits: Array, now: float) -> FinishReason | None:
+        for position, peak in enumerate(logits.max(axis=1).tolist(), self.wanted):
+            if not math.isfinite(peak):
+                raise self._not_finite(position)
+        self._out[self.wanted : self.wanted + len(logits)] = logits
+        self.wanted += len(logits)
+        return self.recover()
+
+    def recover(self) -> FinishReason | None:
+        self.tokens += self._all[len(self.tokens) : self.wanted + 1]
+        return "length" if self.wanted == len(self._all) else None

@@ -1,0 +1,45 @@
+"""A sequence as the scheduler sees it, and its share of a step."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from tensorsmith.runtime.decoding.pool import Key
+
+
+class TokenSequence:
+    """Its owner appends to `tokens` and moves `wanted` on. The rest is the scheduler's."""
+
+    def __init__(self, tokens: list[int], wanted: int, namespace: Hashable | None) -> None:
+        self.tokens = tokens
+        self.wanted = wanted
+        """The first position whose logits are still needed. It and all after it run, cached or not."""
+        self.namespace = namespace
+        """Prefixes are shared within a namespace. With None, nothing is shared or cached."""
+        self.forget()
+
+    def forget(self) -> None:
+        self.blocks: list[int] = []
+        self.computed = 0
+        """How many tokens have their keys and values in `blocks`."""
+        self.published = 0
+        self.serial = 0
+        """Stands for the tokens of the first `published` blocks."""
+
+    def key(self, index: int, serial: int, block_size: int) -> Key:
+        return self.namespace, serial, tuple(self.tokens[index * block_size : (index + 1) * block_size])
+
+
+S_co = TypeVar("S_co", bound=TokenSequence, covariant=True)
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk(Generic[S_co]):
+    """A step runs `tokens[start:stop]`, and gives logits for the last `rows` of them."""
+
+    sequence: S_co
+    start: int
+    stop: int
+    rows: int
