@@ -14,6 +14,7 @@ from tensorsmith.dialect import (
     embedding_bag,
     experts,
     linear,
+    paged_attention,
     swiglu,
 )
 from tensorsmith.graph.builder import Builder, replace_node
@@ -25,6 +26,7 @@ DEFINITIONS: dict[str, Callable[[Builder, ir.Node], list[ir.Value]]] = {
     embedding_bag.OP_TYPE: embedding_bag.define,
     experts.OP_TYPE: experts.define,
     linear.OP_TYPE: linear.define,
+    paged_attention.OP_TYPE: paged_attention.define,
     swiglu.OP_TYPE: swiglu.define,
 }
 
