@@ -7,12 +7,14 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from tensorsmith.compiler.recipe import Recipe
+from tensorsmith.compiler.recipe import PageKvSection, Recipe
+from tensorsmith.decoder import DecoderRecord
 from tensorsmith.errors import RecipeError
 from tensorsmith.graph import files
 from tensorsmith.graph.builder import tensor_of
 from tensorsmith.passes.base import LossyPass, Pass
 from tensorsmith.passes.fuse import Fuse
+from tensorsmith.passes.page_kv import PageKV
 from tensorsmith.passes.quantize import Quantize
 from tensorsmith.passes.quantize.plan import WeightPlan
 from tensorsmith.passes.quantize_tables import QuantizeTables, TablePlan
@@ -23,10 +25,11 @@ NOTHING_TO_DO = {
     "fuse": "it found nothing to fold or join",
     "quantize": "the model has no float32 linear layer or convolution that it may narrow",
     "quantize_tables": "the model has no embedding table that it may narrow",
+    "page_kv": "the model has no causal attention",
 }
 
 
-def choose_passes(recipe: Recipe) -> tuple[list[Pass], list[LossyPass]]:
+def choose_passes(recipe: Recipe, decoder: DecoderRecord | None = None) -> tuple[list[Pass], list[LossyPass]]:
     """The passes that keep the answers, and then those that trade accuracy."""
     from_onnx = recipe.model.onnx is not None
     tables, layers = recipe.passes.quantize_tables, recipe.passes.quantize
@@ -43,6 +46,27 @@ def choose_passes(recipe: Recipe) -> tuple[list[Pass], list[LossyPass]]:
         Quantize(plan, from_onnx=from_onnx) if layers else None,
     ]
     return [each for each in lossless if each], [each for each in lossy if each]
+
+
+def choose_paging(recipe: Recipe, decoder: DecoderRecord | None) -> PageKV | None:
+    """The last pass, so that calibration and blame run a graph that has no state."""
+    asked = recipe.passes.page_kv
+    if decoder is None and asked is not None:
+        raise RecipeError(
+            "page_kv needs a causal language model, and this model is not one. Remove the key",
+            key=("passes", "page_kv"),
+        )
+    if decoder is None or (asked is None and "page_kv" in recipe.passes.model_fields_set):
+        return None
+    pool = asked or PageKvSection()
+    format = pool.dtype or ("fp16" if is_lossy(recipe) else "fp32")
+    return PageKV(format, pool.block_size, blocks=pool.blocks, memory=pool.memory, context=decoder.context)
+
+
+def is_lossy(recipe: Recipe) -> bool:
+    passes = recipe.passes
+    narrow_cache = passes.page_kv is not None and passes.page_kv.dtype not in (None, "fp32")
+    return bool(passes.quantize or passes.quantize_tables or narrow_cache)
 
 
 @dataclass(frozen=True)
@@ -67,7 +91,9 @@ class History:
 
     @property
     def last_lossless(self) -> ir.Model:
-        return next((step.before for step in self.steps if isinstance(step.applied, LossyPass)), self.model)
+        """For a decoder, it has no pool."""
+        later = (step.before for step in self.steps if isinstance(step.applied, LossyPass | PageKV))
+        return next(later, self.model)
 
     def apply(self, each: Pass, progress: Progress) -> None:
         with progress.stage(f"Pass: {each.name}"):
