@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import onnx_ir as ir
 
+from tensorsmith.decoder import BLOCK_TABLES, DecoderRecord
+from tensorsmith.passes.page_kv import PageKV
 from tensorsmith.progress import ignore
+from tensorsmith.runtime.decoding import Decoder
 from tensorsmith.runtime.executor import Executor
 from tensorsmith.runtime.threads import usable_cpus
 from tensorsmith.targets import BUILDERS
@@ -24,3 +28,17 @@ def trial_engine(model: ir.Model, scratch: Path, target: str = "cpu") -> Iterato
             yield executor
         finally:
             executor.close()
+
+
+@contextmanager
+def trial_decoder(
+    model: ir.Model, record: DecoderRecord, scratch: Path, target: str = "cpu"
+) -> Iterator[Decoder]:
+    """A graph without a pool gets one in float32, which holds a whole context."""
+    if all(value.name != BLOCK_TABLES for value in model.graph.inputs):
+        paging = PageKV("fp32", context=record.context)
+        model = paging(model).model
+        blocks = max(paging.pool.blocks, -(-record.longest // paging.pool.block_size))
+        record = replace(record, pool=replace(paging.pool, blocks=blocks))
+    with trial_engine(model, scratch, target) as executor, closing(Decoder(executor, record, {})) as decoder:
+        yield decoder
