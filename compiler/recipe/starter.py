@@ -1,4 +1,4 @@
-"""Writes the recipe that `init` saves: lossless as it stands, with what else fits the model as comments."""
+"""Writes the recipe that `init` saves: the usual choices for the model, and what else fits it as comments."""
 
 from __future__ import annotations
 
@@ -31,6 +31,21 @@ _DATA = {
         "Folders of pictures. A subfolder's name is its pictures' label.",
     ),
 }
+_DECODER_SECTIONS = (
+    [
+        "## The model writes its own calibration text. A .txt of the text that you will serve may fit better.",
+        "data:",
+        "  calibration: generated",
+        "  # validation: validation.txt",
+    ],
+    [
+        "## Operators are fused and the KV cache is paged by default.",
+        "## For a recipe that loses no accuracy, remove quantize and calibration.",
+        "passes:",
+        "  quantize: {weights: int4}  # or int8, fp16",
+        "  # page_kv: {block_size: 16, dtype: fp16, memory: 1GiB}  # or fp32, int8, fp8",
+    ],
+)
 
 
 def starter_recipe(model: str, folder: Path) -> str:
@@ -39,10 +54,11 @@ def starter_recipe(model: str, folder: Path) -> str:
         name, kind, written, survey = _identify(model, folder)
     except OSError as error:
         raise ModelError(f"{model} cannot be read: {error.strerror}. Check the path") from None
+    effect = "stores the weights in four bits" if survey.decodes else "loses no accuracy"
     sections = [
         [
             "## Compile with: tensorsmith compile THIS_FILE",
-            "## As it stands, the recipe loses no accuracy. Paths are relative to this file.",
+            f"## As it stands, the recipe {effect}. Paths are relative to this file.",
             "## To turn an option on, remove the single # and the space in front of its lines.",
             f"name: {_quote(safe_name(name))}",
         ],
@@ -53,8 +69,7 @@ def starter_recipe(model: str, folder: Path) -> str:
         ],
         _inputs(kind, survey),
         _axes(survey),
-        _data(survey),
-        _passes(survey),
+        *(_DECODER_SECTIONS if survey.decodes else (_data(survey), _passes(survey))),
         ["targets:", "  cpu: {}", "  # onnx: {}  # standard operators only, for any ONNX runtime"],
         _gates(survey),
     ]
@@ -151,8 +166,10 @@ def _gates(survey: Survey) -> list[str]:
     lines = [
         "## An accuracy gate that you name replaces the default ones.",
         "# validate:",
-        "#   min_cosine: 0.999",
+        "#   max_kl: 0.15" if survey.decodes else "#   min_cosine: 0.999",
     ]
+    if survey.decodes:
+        lines.append("#   min_top1_agreement: 0.75")
     if survey.classifies:
         lines += [
             "#   min_top1_agreement: 0.99",

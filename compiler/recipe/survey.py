@@ -15,7 +15,7 @@ import onnx_ir as ir
 from tensorsmith.errors import MissingExtraError, ModelError
 from tensorsmith.graph import files
 
-_DECODER = re.compile(r"ForCausalLM|LMHeadModel|ForConditionalGeneration")
+_DECODER = re.compile(r"ForCausalLM|LMHeadModel")
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class Survey:
     has_tables: bool = False
     has_layers: bool = True
     classifies: bool = False
+    decodes: bool = False
 
 
 def survey_onnx(path: Path) -> Survey:
@@ -107,11 +108,13 @@ def _survey_config(path: Path, model: str) -> Survey:
     if not isinstance(config, dict) or "model_type" not in config:
         raise ModelError(f"the config.json of {model} names no model_type. Save it with save_pretrained")
     architecture = str(config.get("architectures") or "")
-    if _DECODER.search(architecture) or config.get("is_decoder") or config.get("is_encoder_decoder"):
+    if config.get("is_encoder_decoder") or "ForConditionalGeneration" in architecture:
         raise ModelError(
-            f"{model} is a decoder ({config['model_type']}), and decoders are not supported in this version. "
-            "Use a text encoder or a vision model"
+            f"{model} ({config['model_type']}) is an encoder-decoder or takes more than text, which is not "
+            "supported in this version. Use a text encoder, a vision model or a causal language model"
         )
+    if _DECODER.search(architecture) or config.get("is_decoder"):
+        return Survey("texts", axes=_decoder_axes(config), decodes=True)
     classifies = re.search("For(Sequence|Image)Classification", architecture) is not None
     if "vocab_size" in config:
         longest = config.get("max_position_embeddings")
@@ -122,9 +125,15 @@ def _survey_config(path: Path, model: str) -> Survey:
     if "num_channels" in config or "image_size" in config:
         return Survey("pictures", axes={"batch": (1, 4, 16)}, classifies=classifies)
     raise ModelError(
-        f"{model} ({config['model_type']}) is neither a text encoder nor a vision model. "
+        f"{model} ({config['model_type']}) is neither a text model nor a vision model. "
         "Wrap it in a function and name that as FILE.py:FUNCTION, or export it to ONNX"
     )
+
+
+def _decoder_axes(config: dict[str, Any]) -> dict[str, tuple[int, int, int]]:
+    stated = (config.get(name) for name in ("max_position_embeddings", "n_positions"))
+    most = min([512, *(each for each in stated if isinstance(each, int) and each > 0)])
+    return {"batch": (1, 1, 8), "sequence": (1, min(64, most), most)}
 
 
 def _tables(graph: ir.Graph) -> Iterator[str]:

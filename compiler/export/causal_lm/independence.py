@@ -5,6 +5,7 @@ The model runs again with the observed results of attention played back, so any 
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
@@ -13,7 +14,7 @@ import onnx_ir as ir
 import torch
 
 from tensorsmith.compiler.export.causal_lm.interception import Call, intercepting, refusal
-from tensorsmith.compiler.export.causal_lm.observation import Observation, close
+from tensorsmith.compiler.export.causal_lm.observation import EXTRAS, Observation, close
 from tensorsmith.compiler.export.failures import blaming
 from tensorsmith.graph.builder import MODULE
 
@@ -113,6 +114,9 @@ def _find_mixer(model: Any, seen: Observation) -> torch.nn.Module | None:
 
 def _kind_of_mixing(module: torch.nn.Module | None) -> str:
     name = type(module).__name__.lower()
-    if "attention" in name and "linear" not in name and "lightning" not in name:
-        return "computes attention by itself, and not through transformers' attention interface"
-    return "mixes tokens outside attention, as recurrent, convolutional and state-space layers do"
+    if module is None or "attention" not in name or "linear" in name or "lightning" in name:
+        return "mixes tokens outside attention, as recurrent, convolutional and state-space layers do"
+    extras = [EXTRAS[each] for each in inspect.signature(module.forward).parameters if each in EXTRAS]
+    if extras:
+        return f"has {' and '.join(extras)}"
+    return "computes attention by itself, and not through transformers' attention interface"

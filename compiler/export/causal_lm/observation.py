@@ -14,7 +14,11 @@ from tensorsmith.compiler.export.failures import blaming
 from tensorsmith.dialect.causal_attention import Heads
 
 TOLERANCE = 1e-3
-EXTRAS = {"s_aux": "attention sinks", "position_bias": "a position bias", "alibi": "ALiBi position biases"}
+EXTRAS = {
+    "s_aux": "attention sinks",
+    "position_bias": "a position bias, such as ALiBi",
+    "alibi": "ALiBi position biases",
+}
 """What the tensors that models pass to their attention are known as."""
 
 

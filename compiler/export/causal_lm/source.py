@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from typing import Any
 
 import onnx_ir as ir
@@ -10,6 +11,7 @@ from tensorsmith.compiler.export.bounds import Bounds
 from tensorsmith.compiler.export.causal_lm.positions import find_context
 from tensorsmith.compiler.export.causal_lm.text import read_text_files, special_tokens, token_ids
 from tensorsmith.compiler.export.example import Limits
+from tensorsmith.compiler.export.failures import blaming
 from tensorsmith.compiler.export.hf_files import ModelFiles
 from tensorsmith.compiler.export.hf_preprocessing import load_tokenizer
 from tensorsmith.compiler.export.hf_source import HuggingFaceSource
@@ -25,6 +27,10 @@ class CausalLMSource(HuggingFaceSource):
     decoder: DecoderRecord
 
     def prepare(self, model: Any, files: ModelFiles, file: RecipeFile) -> None:
+        # transformers passes over a file that it cannot parse, and the stop tokens would be lost with it.
+        if (path := files.find("generation_config.json")) is not None:
+            with blaming(f"reading {path}"):
+                json.loads(path.read_bytes())
         for config in (model.config, model.config.get_text_config()):
             for option in EXTRA_OUTPUTS:
                 if getattr(config, option, False):

@@ -20,7 +20,7 @@ def started(model, folder):
     folder.mkdir(exist_ok=True)
     text = starter_recipe(str(model), folder)
     options = re.sub(r"(?m)^( *)# ", r"\1", text)
-    for name in re.findall(r"(?m)^  (?:calibration|validation|weights): (\S+)", options):
+    for name in re.findall(r"(?m)^  (?:calibration|validation|weights): (?!generated)(\S+)", options):
         (folder / name).touch()
     (folder / "plain.yaml").write_text(text)
     (folder / "full.yaml").write_text(options)
@@ -57,6 +57,13 @@ def test_folders_of_text_and_vision_models(tmp_path):
     assert (list(full.axes), full.passes.quantize_tables) == (["batch"], None)
 
 
+def test_a_decoder_starts_with_int4_calibrated_on_its_own_text(tmp_path):
+    config = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"], "n_positions": 40}
+    plain, full = started(save_config(tmp_path / "d", config), tmp_path)
+    assert (plain.recipe.passes.quantize.weights, plain.recipe.data.calibration) == ("int4", "generated")
+    assert (full.axes["sequence"].max, full.passes.page_kv.dtype, full.gates.max_kl) == (40, "fp16", 0.15)
+
+
 def test_a_script_gives_the_arguments_of_forward(tmp_path):
     (tmp_path / "m.py").write_text("class M:\n  def forward(self, user, items): ...\ndef build(): return M()")
     plain, _ = started(f"{tmp_path}/m.py:build", tmp_path)
@@ -82,10 +89,10 @@ def test_hub_ids(tmp_path, monkeypatch):
 
 
 def test_what_cannot_start_a_recipe(tmp_path):
-    decoder = save_config(tmp_path / "d", TEXT | {"architectures": ["LlamaForCausalLM"]})
+    translator = save_config(tmp_path / "t", TEXT | {"is_encoder_decoder": True})
     (tmp_path / "bad.onnx").write_text("hello")
     for model, message in [
-        (decoder, "not supported in this version"),
+        (translator, "encoder-decoder.*not supported in this version"),
         (tmp_path, "no config.json"),
         ("absent.onnx", "does not exist"),
         (tmp_path / "bad.onnx", "not an ONNX model"),
