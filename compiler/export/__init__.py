@@ -11,6 +11,19 @@ from tensorsmith.progress import Progress
 
 
 def open_source(file: RecipeFile, progress: Progress) -> Source:
+    source = _open_model(file, progress)
+    if file.recipe.passes.page_kv is None or file.recipe.model.hf is not None:
+        return source
+    from tensorsmith.compiler.export.as_decoder.source import DecoderSource
+
+    try:
+        return DecoderSource(source, file, progress)
+    except BaseException:
+        source.close()
+        raise
+
+
+def _open_model(file: RecipeFile, progress: Progress) -> Source:
     model = file.recipe.model
     if model.onnx is not None:
         from tensorsmith.compiler.export.onnx_source import OnnxSource
