@@ -17,14 +17,14 @@ from tensorsmith.artifact import REPORT, SAMPLE, VALIDATION
 from tensorsmith.artifact.manifest import Manifest, TargetRecord
 from tensorsmith.artifact.staging import Staging, stage
 from tensorsmith.artifact.writing import seal, to_json_bytes, write_atomically
-from tensorsmith.compiler.calibration import profile_inputs
+from tensorsmith.compiler.calibration import calibrate
 from tensorsmith.compiler.data import Dataset, load_datasets
 from tensorsmith.compiler.export import open_source
 from tensorsmith.compiler.export.source import Source
 from tensorsmith.compiler.interface import describe
 from tensorsmith.compiler.recipe import RecipeFile, load_recipe
 from tensorsmith.compiler.report.page import render_report
-from tensorsmith.compiler.stages import History, choose_passes
+from tensorsmith.compiler.stages import History, choose_passes, weight_plan
 from tensorsmith.compiler.validation.artifact import validate_artifact
 from tensorsmith.compiler.validation.gates import Judge
 from tensorsmith.compiler.validation.reference import record_answers, record_probes
@@ -94,9 +94,9 @@ def _compile(file: RecipeFile, staging: Staging, progress: Progress) -> Compiled
 
     calibrated = _calibration_note(file, calibration)
     for narrowing in lossy:
-        if isinstance(narrowing, Quantize) and calibration and _smooths(file):
-            narrowing.profiles = profile_inputs(
-                history.last_lossless, source.key, calibration, staging.scratch, progress
+        if isinstance(narrowing, Quantize) and calibration and narrowing.plan.reads_data:
+            calibrate(
+                narrowing, history.last_lossless, calibration.batches, source.key, staging.scratch, progress
             )
         history.apply(narrowing, progress)
 
@@ -126,18 +126,11 @@ def _compile(file: RecipeFile, staging: Staging, progress: Progress) -> Compiled
     return Compiled(staging.destination, manifest, validation)
 
 
-def _smooths(file: RecipeFile) -> bool:
-    layers = file.recipe.passes.quantize
-    if layers is None or layers.activations == "float" or layers.method == "rtn":
-        return False
-    return bool({layers.weights, *layers.layers.values()} & {"int8", "int4"})
-
-
 def _calibration_note(file: RecipeFile, calibration: Dataset | None) -> list[str]:
     if calibration is None:
         return []
-    if not _smooths(file):
-        return ["The calibration data was not used: only `quantize` with `method: smooth` reads it"]
+    if not weight_plan(file.recipe).reads_data:
+        return ["The calibration data was not used: only `quantize` with smooth, awq or gptq reads it"]
     return [f"Calibrated on {calibration.description}", *calibration.notes]
 
 

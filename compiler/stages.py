@@ -33,19 +33,27 @@ def choose_passes(recipe: Recipe, decoder: DecoderRecord | None = None) -> tuple
     """The passes that keep the answers, and then those that trade accuracy."""
     from_onnx = recipe.model.onnx is not None
     tables, layers = recipe.passes.quantize_tables, recipe.passes.quantize
-    plan = WeightPlan("fp32")
-    if layers:
-        plan = WeightPlan(layers.weights, layers.activations, layers.block_size, layers.skip, layers.layers)
+    plan = weight_plan(recipe)
+    quantize = Quantize(plan, from_onnx=from_onnx) if layers else None
+    tied = quantize.tied_precisions if quantize else None
 
     lossless = [
         Recognise(from_onnx=from_onnx),
         Fuse(from_onnx=from_onnx, precision_of=plan.precision_of) if recipe.passes.fuse else None,
     ]
     lossy = [
-        QuantizeTables(TablePlan(tables.default, tables.tables)) if tables else None,
-        Quantize(plan, from_onnx=from_onnx) if layers else None,
+        QuantizeTables(TablePlan(tables.default, tables.tables), tied) if tables else None,
+        quantize,
     ]
     return [each for each in lossless if each], [each for each in lossy if each]
+
+
+def weight_plan(recipe: Recipe) -> WeightPlan:
+    if (asked := recipe.passes.quantize) is None:
+        return WeightPlan("fp32")
+    return WeightPlan(
+        asked.weights, asked.activations, asked.block_size, asked.skip, asked.layers, asked.method
+    )
 
 
 def choose_paging(recipe: Recipe, decoder: DecoderRecord | None) -> PageKV | None:

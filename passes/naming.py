@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import json
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import TypeVar
 
@@ -15,6 +15,7 @@ from tensorsmith.graph.builder import ALIASES
 
 T = TypeVar("T")
 MOST_LISTED = 12
+MOST_NOTED = 4
 
 
 def covers(pattern: str, name: str) -> bool:
@@ -36,6 +37,12 @@ def module_of(weight_name: str, from_onnx: bool) -> str:
 def aliases(weight: ir.Value) -> list[str]:
     """The paths of all modules that share a tied weight."""
     return [module_of(name, False) for name in json.loads(weight.metadata_props.get(ALIASES, "[]"))]
+
+
+def listed(names: Sequence[str]) -> str:
+    """The first few of `names`, for a note."""
+    more = f" and {len(names) - MOST_NOTED} more" if len(names) > MOST_NOTED else ""
+    return ", ".join(names[:MOST_NOTED]) + more
 
 
 def require_matches(patterns: Iterable[str], names: Collection[str], kind: str, key: tuple[str, ...]) -> None:

@@ -1,37 +1,24 @@
-"""`quantize`: narrows the weights of products, convolutions and recurrent layers, and linear layers' inputs."""
+"""`quantize`: narrows the weights of products, experts, convolutions and recurrent layers, and layers' inputs."""
 
 from __future__ import annotations
 
 import json
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from tensorsmith.dialect import dequantize, embedding_bag, linear
 from tensorsmith.dialect.weight_formats import WeightFormat
-from tensorsmith.graph import builder
 from tensorsmith.graph.builder import Builder, tensor_of
-from tensorsmith.graph.tensors import cast, dims, map_rows
-from tensorsmith.passes import naming, ranges
-from tensorsmith.passes.base import LossyPass, Stored
-from tensorsmith.passes.quantize.blocks import Grid
+from tensorsmith.passes import naming
+from tensorsmith.passes.base import LossyPass, PassLog, Stored
+from tensorsmith.passes.quantize import notes
+from tensorsmith.passes.quantize.choices import Choice, choose
+from tensorsmith.passes.quantize.encoding import Encoded, encode
 from tensorsmith.passes.quantize.layers import Layer, find_layers
 from tensorsmith.passes.quantize.plan import WeightPlan
-from tensorsmith.passes.quantize.smoothing import InputProfile, choose_input_scale
+from tensorsmith.passes.quantize.rewiring import install
 
 KEY = ("passes", "quantize")
-WIDTH_ORDER: tuple[WeightFormat, ...] = ("int4", "int8", "fp16", "fp32")
-WORTH_A_MENTION_BYTES = 64 << 10
-
-
-@dataclass(frozen=True)
-class Narrowed:
-    weight: ir.Value
-    scales: ir.Value | None = None
-    block_size: int = 0
-    input_scale: ir.Value | None = None
 
 
 class Quantize(LossyPass):
@@ -42,13 +29,29 @@ class Quantize(LossyPass):
         super().__init__()
         self.plan = plan
         self.from_onnx = from_onnx
-        self.profiles: Mapping[str, InputProfile] = {}
-        """The input that met each weight in calibration, by the weight's name. Layers that have one are smoothed."""
+        self.calibrated: Mapping[str, Encoded] | None = None
+        """What calibration made of each layer whose method needs data, by the layer's key."""
+        self._encoded: dict[str, Encoded] = {}
+        """The last whole run's results, which restricted copies reuse."""
 
     def check_names(self, model: ir.Model) -> None:
-        names = [module for layer in find_layers(model, self.from_onnx) for module in layer.modules]
-        naming.require_matches(self.plan.skip, names, "layer", (*KEY, "skip"))
-        naming.require_matches(self.plan.layers, names, "layer", (*KEY, "layers"))
+        names = dict.fromkeys(
+            module for layer in find_layers(model, self.from_onnx) for module in layer.modules
+        )
+        naming.require_matches(self.plan.skip, list(names), "layer", (*KEY, "skip"))
+        naming.require_matches(self.plan.layers, list(names), "layer", (*KEY, "layers"))
+
+    def choices(self, model: ir.Model, *, has_data: bool) -> list[tuple[Layer, Choice]]:
+        """What the pass would do to each layer."""
+        return choose(model, self.plan, PassLog(self.name), from_onnx=self.from_onnx, has_data=has_data)
+
+    def tied_precisions(self, model: ir.Model) -> dict[ir.Value, WeightFormat]:
+        """The precision that it would give each weight that is also a table."""
+        if not any(layer.lookups for layer in find_layers(model, self.from_onnx)):
+            return {}
+        return {
+            layer.weight: each.format for layer, each in self.choices(model, has_data=False) if layer.lookups
+        }
 
     def remedy(self, harmful: Sequence[Stored]) -> str:
         modules = [module for layer in harmful for module in layer.name.split(" + ")]
@@ -56,122 +59,47 @@ class Quantize(LossyPass):
         if any(layer.precision == "int4" for layer in harmful):
             advice += ", or give it int8 under `layers`"
         if self.plan.activations != "float" and any(layer.precision != "fp16" for layer in harmful):
-            smoothing = "" if self.profiles else "`data.calibration` for smoothing, "
-            advice += f". If its inputs have outliers, try {smoothing}a smaller `block_size` or `activations: float`"
+            data = "`data.calibration`, " if self.calibrated is None and self.plan.reads_data else ""
+            advice += (
+                f". If its inputs have outliers, try {data}a smaller `block_size` or `activations: float`"
+            )
         return advice
 
     def rewrite(self, model: ir.Model) -> None:
-        build = Builder(model.graph)
-        layers = find_layers(model, self.from_onnx)
-        for layer in layers:
+        build, done = Builder(model.graph), []
+        chosen = choose(
+            model, self.plan, self.log, from_onnx=self.from_onnx, has_data=self.calibrated is not None
+        )
+        if self.only is None:
+            self._encoded = dict(self.calibrated or {})
+        for layer, choice in chosen:
             if self.only is not None and layer.name not in self.only:
                 continue
-            tensor = tensor_of(layer.weight)
-            format = self._precision(layer)
-            if format == "fp32":
-                self.log.stored.append(Stored(layer.name, format, tensor.nbytes, tensor.nbytes))
+            if choice.format == "fp32":
+                self._count(layer, choice, tensor_of(layer.weight).nbytes)
                 continue
-            narrowed = self._narrow(build, layer, format)
-            values = (narrowed.weight, narrowed.scales, narrowed.input_scale)
-            size = sum(tensor_of(value).nbytes for value in values if value is not None)
-            self.log.stored.append(Stored(layer.name, format, tensor.nbytes, size))
-            self.log.applied[f"{format} {layer.kind}"] += 1
-            self._rewire_others(layer, narrowed, format)
-            self._rewire_linears(layer, narrowed, format)
-            if any(map(embedding_bag.matches, layer.weight.consumers())):
+            if layer.key not in self._encoded:
+                self._encoded[layer.key] = encode(layer.matrix, choice)
+            encoded = self._encoded[layer.key]
+            self._count(layer, choice, encoded.nbytes)
+            self.log.applied[f"{choice.format} {layer.kind}"] += 1
+            if encoded.input_scale is not None:
+                self.log.applied["smoothed layers"] += 1
+            if layer.lookups:
                 self.log.notes.append(
-                    f"{layer.name} is tied to a table, which keeps a float32 copy. `quantize_tables` narrows that"
+                    f"{layer.name} and the table tied to it are stored once, in {choice.format}"
                 )
-        self._describe(model, layers)
+            if layer.others and self.plan.activations == "int8":
+                self.log.decline("int8 activations", layer.name, "only linear layers compute in integers")
+            install(build, layer, choice, encoded)
+            done.append((layer, choice, encoded))
+        notes.describe_methods(self.log, self.plan, done)
+        notes.decline_the_rest(self.log, self.plan, model, {layer.weight for layer, _ in chosen})
 
-    def _precision(self, layer: Layer) -> WeightFormat:
-        asked = {self.plan.precision_of(module) for module in layer.modules}
-        wanted = max(asked, key=WIDTH_ORDER.index)
-        if len(asked) > 1:
-            self.log.notes.append(
-                f"{layer.name} share one weight, which takes the widest asked of them: {wanted}"
-            )
-        if wanted == "fp32":
-            return wanted
-        largest = ranges.peak(tensor_of(layer.weight))
-        reason = ranges.why_not_finite(largest) or (
-            ranges.why_not_fp16(largest) if wanted == "fp16" else None
-        )
-        if reason is None:
-            return wanted
-        self.log.decline(f"{wanted} weights", layer.name, f"kept wider, in fp32: {reason}")
-        return "fp32"
-
-    def _narrow(self, build: Builder, layer: Layer, format: WeightFormat) -> Narrowed:
-        tensor, name = tensor_of(layer.weight), layer.weight.name
-        inputs = math.prod(dims(tensor)[1:])
-        matrix = map_rows(tensor, lambda rows: rows.reshape(len(rows), inputs), tensor.dtype, [inputs])
-        if format != "int8" and format != "int4":
-            return Narrowed(build.weight(f"{name}.fp16", cast(matrix, ir.DataType.FLOAT16)))
-        rounds_input = bool(layer.linears) and self.plan.activations != "float"
-        grid = Grid(format, self.plan.block_size_for(format, inputs), headroom=rounds_input)
-        # Only a linear layer can scale its input to make up for a smoothed weight.
-        profile = self.profiles.get(str(name)) if rounds_input and not layer.others else None
-        scale = None if profile is None else choose_input_scale(matrix, profile, grid)
-        if scale is not None:
-            matrix = map_rows(matrix, lambda rows: rows / scale, matrix.dtype)
-            self.log.applied["smoothed layers"] += 1
-        codes, scales = grid.encode(matrix)
-        return Narrowed(
-            build.weight(f"{name}.{format}", codes),
-            build.weight(f"{name}.scales", scales),
-            grid.block_size,
-            None if scale is None else build.weight(f"{name}.input_scale", ir.Tensor(scale)),
-        )
-
-    def _rewire_linears(self, layer: Layer, narrowed: Narrowed, format: WeightFormat) -> None:
-        for node in layer.linears:
-            changed = replace(
-                linear.read(node),
-                format=format,
-                weight=narrowed.weight,
-                scales=narrowed.scales,
-                block_size=narrowed.block_size,
-                input_scale=narrowed.input_scale,
-                input_precision="float" if format == "fp16" else self.plan.activations,
-            )
-            builder.replace_node(node, [linear.write(Builder.before(node), changed)])
-
-    def _rewire_others(self, layer: Layer, narrowed: Narrowed, format: WeightFormat) -> None:
-        if not layer.others:
-            return
-        shape = dims(tensor_of(layer.weight))
-        build = Builder.before(layer.others[0][0])
-        restored = dequantize.write(
-            build, narrowed.weight, narrowed.scales, format, narrowed.block_size, shape
-        )
-        for node, index in layer.others:
-            node.replace_input_with(index, restored)
-        if self.plan.activations == "int8":
-            self.log.decline("int8 activations", layer.name, "only linear layers compute in integers")
-
-    def _describe(self, model: ir.Model, layers: list[Layer]) -> None:
-        done, considered = " ".join(self.log.applied), {layer.weight for layer in layers}
-        for kind in dict.fromkeys(layer.kind for layer in layers if not layer.linears):
-            if kind in done:
-                self.log.notes.append(
-                    f"{kind.capitalize()} are stored narrow and widened at load: smaller on disk, not faster"
-                )
-        if self.plan.activations != "float" and ("int8 linear" in done or "int4 linear" in done):
-            who = "The cpu target quantizes" if self.plan.activations == "auto" else "Every target quantizes"
-            self.log.notes.append(
-                f"{who} the activations of integer linear layers to int8 as they run, with a scale for each block "
-                f"of each row. Method: {'smooth' if self.profiles else 'rtn'}"
-            )
-        for graph in model.graphs():
-            for name, weight in graph.initializers.items():
-                tensor = tensor_of(weight)
-                readers = {
-                    n.op_type
-                    for n in weight.consumers()
-                    if not (embedding_bag.matches(n) or linear.matches(n))
-                }
-                large = tensor.dtype.is_floating_point() and tensor.nbytes >= WORTH_A_MENTION_BYTES
-                if large and weight not in considered and readers - {dequantize.OP_TYPE}:
-                    reason = f"it is read by {', '.join(sorted(readers))}, not by a float32 layer of the main graph"
-                    self.log.decline(f"{self.plan.weights} weights", name, reason)
+    def _count(self, layer: Layer, choice: Choice, after: int) -> None:
+        """A mixture's two stacks have one name, and make one entry."""
+        before, stored = tensor_of(layer.weight).nbytes, self.log.stored
+        if stored and (stored[-1].name, stored[-1].precision) == (layer.name, choice.format):
+            last = stored.pop()
+            before, after = before + last.bytes_before, after + last.bytes_after
+        stored.append(Stored(layer.name, choice.format, before, after))

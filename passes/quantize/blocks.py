@@ -8,9 +8,9 @@ from typing import Literal
 import numpy as np
 import onnx_ir as ir
 
-from tensorsmith.dialect.packing import pack
+from tensorsmith.dialect.packing import pack, unpack
 from tensorsmith.dialect.weight_formats import HEADROOM, HEADROOM_RUN, INT4_OFFSET
-from tensorsmith.graph.tensors import RowTensor, chunks, dims, read_rows
+from tensorsmith.graph.tensors import RowTensor, dims, read_rows
 from tensorsmith.passes.ranges import FP16_LARGEST
 from tensorsmith.signature import Array
 
@@ -27,6 +27,10 @@ class Grid:
     headroom: bool = False
     """Leave the room in int8 codes that a kernel needs to quantize its input too."""
 
+    @property
+    def limits(self) -> tuple[int, int]:
+        return (-8, 7) if self.format == "int4" else (-127, 127)
+
     def scales(self, rows: Array) -> Array:
         """The smallest float32 scale for each block that clips nothing. Zero for a block of zeros."""
         blocks = to_blocks(rows, self.block_size)
@@ -40,31 +44,37 @@ class Grid:
         return np.asarray(heavier.max(axis=2) / (HEADROOM - HEADROOM_RUN / 2 - 0.01))
 
     def codes(self, rows: Array, scales: Array) -> Array:
-        low, high = (-8, 7) if self.format == "int4" else (-127, 127)
-        codes: Array = np.clip(np.rint(rows / self.spread(scales, rows.shape[1])), low, high)
+        codes: Array = np.clip(np.rint(rows / self.spread(scales, rows.shape[1])), *self.limits)
         return codes
 
     def spread(self, scales: Array, width: int) -> Array:
         return np.repeat(scales.astype(np.float32), self.block_size, axis=1)[:, :width]
 
-    def round(self, rows: Array) -> Array:
+    def round(self, rows: Array, scales: Array | None = None) -> Array:
         """`rows` as they come back from storage."""
-        scales = _positive(self.scales(rows))
+        scales = positive(self.scales(rows) if scales is None else scales)
         rounded: Array = self.codes(rows, scales) * self.spread(scales, rows.shape[1])
         return rounded
 
-    def encode(self, matrix: ir.TensorProtocol) -> tuple[RowTensor, ir.TensorProtocol]:
-        """The weight and the scales. Only the scales are computed now."""
+    def store(self, codes: Array) -> Array:
+        return codes.astype(np.int8) if self.format == "int8" else pack(codes + INT4_OFFSET, 4)
+
+    def restore(self, stored: Array, scales: Array, width: int) -> Array:
+        """The float32 rows that stored codes stand for."""
+        codes = stored if self.format == "int8" else unpack(stored, 4, width).astype(np.int8) - INT4_OFFSET
+        rows: Array = codes * self.spread(scales, width)
+        return rows
+
+    def nearest(self, matrix: ir.TensorProtocol, scales: Array) -> RowTensor:
+        """The stored codes nearest to `matrix`, computed when they are read."""
         height, width = dims(matrix)
-        scales = _for_storage(np.concatenate([self.scales(chunk) for chunk in chunks(matrix)]))
 
         def rows(start: int, stop: int) -> Array:
-            codes = self.codes(read_rows(matrix, start, stop), scales[start:stop])
-            return codes.astype(np.int8) if self.format == "int8" else pack(codes + INT4_OFFSET, 4)
+            return self.store(self.codes(read_rows(matrix, start, stop), scales[start:stop]))
 
         if self.format == "int8":
-            return RowTensor(rows, ir.DataType.INT8, (height, width)), ir.Tensor(scales)
-        return RowTensor(rows, ir.DataType.UINT8, (height, -(-width // 2)), cost=width), ir.Tensor(scales)
+            return RowTensor(rows, ir.DataType.INT8, (height, width))
+        return RowTensor(rows, ir.DataType.UINT8, (height, -(-width // 2)), cost=width)
 
 
 def to_blocks(rows: Array, block_size: int) -> Array:
@@ -74,13 +84,13 @@ def to_blocks(rows: Array, block_size: int) -> Array:
     return padded.reshape(len(rows), padded.shape[1] // block_size, block_size)
 
 
-def _positive(scales: Array) -> Array:
+def positive(scales: Array) -> Array:
     return np.where(scales > 0, np.maximum(scales, np.finfo(np.float32).smallest_normal), np.float32(1))
 
 
-def _for_storage(scales: Array) -> Array:
-    """fp16 where every scale fits it, rounded up so that still nothing is clipped."""
-    scales = _positive(scales)
+def for_storage(scales: Array) -> Array:
+    """fp16 where every scale fits it, rounded up so that nothing more is clipped."""
+    scales = positive(scales)
     if scales.min(initial=1) < SMALLEST_FP16_SCALE or scales.max(initial=1) > FP16_LARGEST:
         return scales
     narrow = scales.astype(np.float16)

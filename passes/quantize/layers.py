@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from tensorsmith.dialect import linear
-from tensorsmith.graph.builder import MODULE
+from tensorsmith.dialect import embedding_bag, experts, linear
+from tensorsmith.graph.builder import MODULE, tensor_of
 from tensorsmith.graph.checking import SMALL_ELEMENTS
+from tensorsmith.graph.tensors import dims, map_rows
 from tensorsmith.passes import naming
 
 PRODUCTS = ("MatMul", "Gemm", "Einsum")
 RECURRENT = ("LSTM", "GRU", "RNN")
 REARRANGING = ("Transpose", "Reshape", "Squeeze", "Unsqueeze", "Slice", "Split", "Concat")
+LINEAR_LAYERS, EXPERT_STACKS = "linear layers", "stacks of experts"
+WAS_TIED = "tensorsmith.was_tied"
+"""The key in a weight's `metadata_props` which says that its table has been given a copy of its own."""
 
 
 @dataclass
@@ -23,28 +28,59 @@ class Layer:
     weight: ir.Value
     kind: str
     """What the report counts it among."""
-    linears: list[ir.Node] = field(default_factory=list)
+    modules: list[str] = field(default_factory=list)
     others: list[tuple[ir.Node, int]] = field(default_factory=list)
     """Operators with no narrow form, and the input that takes the weight. They read it widened."""
-    modules: list[str] = field(default_factory=list)
 
     @property
     def name(self) -> str:
         return " + ".join(self.modules)
 
+    @property
+    def key(self) -> str:
+        """The same in every copy and every part of the graph."""
+        return str(self.weight.name)
+
+    @property
+    def linears(self) -> list[ir.Node]:
+        return [node for node, index in self.weight.uses() if linear.matches(node) and index == 1]
+
+    @property
+    def mixtures(self) -> list[ir.Node]:
+        return list(filter(experts.matches, self.weight.consumers()))
+
+    @property
+    def lookups(self) -> list[ir.Node]:
+        """The nodes that use the weight as a table."""
+        nodes = filter(embedding_bag.matches, self.weight.consumers())
+        return [node for node in nodes if any(each.table is self.weight for each in embedding_bag.read(node))]
+
+    @property
+    def tied(self) -> bool:
+        return bool(self.lookups) or WAS_TIED in self.weight.metadata_props
+
+    @property
+    def matrix(self) -> ir.TensorProtocol:
+        """The weight as `[outputs, inputs]`."""
+        tensor = tensor_of(self.weight)
+        inputs = tensor.size // dims(tensor)[0]
+        return map_rows(tensor, lambda rows: rows.reshape(len(rows), inputs), tensor.dtype, [inputs])
+
 
 def find_layers(model: ir.Model, from_onnx: bool) -> list[Layer]:
     layers: dict[ir.Value, Layer] = {}
     for node in model.graph:
-        for index, weight in enumerate(node.inputs):
-            tensor = None if weight is None else weight.const_value
-            if weight is None or tensor is None or tensor.dtype != ir.DataType.FLOAT or not tensor.size:
-                continue
+        for index, weight, tensor in _float_weights(node):
             if linear.matches(node) and index == 1:
-                layer = layers.setdefault(weight, Layer(weight, "linear layers"))
-                layer.kind = "linear layers"
-                layer.linears.append(node)
+                layer = layers.setdefault(weight, Layer(weight, LINEAR_LAYERS))
+                layer.kind = LINEAR_LAYERS
                 modules = [part.module for part in linear.read(node).parts]
+            elif experts.matches(node):
+                mixture = experts.read(node)
+                if weight not in (mixture.gate_up.weight, mixture.down.weight):
+                    continue
+                layer = layers.setdefault(weight, Layer(weight, EXPERT_STACKS))
+                modules = [mixture.module]
             elif kind := _kind(node, index, tensor):
                 layer = layers.setdefault(weight, Layer(weight, kind))
                 layer.others.append((node, index))
@@ -53,6 +89,13 @@ def find_layers(model: ir.Model, from_onnx: bool) -> list[Layer]:
                 continue
             layer.modules = list(dict.fromkeys(layer.modules + modules))
     return list(layers.values())
+
+
+def _float_weights(node: ir.Node) -> Iterator[tuple[int, ir.Value, ir.TensorProtocol]]:
+    for index, weight in enumerate(node.inputs):
+        tensor = None if weight is None else weight.const_value
+        if weight is not None and tensor is not None and tensor.dtype == ir.DataType.FLOAT and tensor.size:
+            yield index, weight, tensor
 
 
 def _kind(node: ir.Node, index: int, tensor: ir.TensorProtocol) -> str | None:

@@ -8,7 +8,7 @@ are lists with one entry for each lookup: `dims`, `padding`, `has_offsets`, `las
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, cast
 
@@ -122,11 +122,11 @@ def write(build: Builder, lookups: Sequence[Lookup]) -> Sequence[ir.Value]:
     node = build.node(OP_TYPE, inputs, attributes, domain=DOMAIN, outputs=len(groups))
     for group, output in zip(groups, node.outputs, strict=True):
         output.dtype = ir.DataType.FLOAT
-        output.shape = _output_shape(group[0], sum(lookup.dim for lookup in group))
+        output.shape = output_shape(group[0], sum(lookup.dim for lookup in group))
     return node.outputs
 
 
-def _output_shape(lookup: Lookup, width: int) -> ir.Shape | None:
+def output_shape(lookup: Lookup, width: int) -> ir.Shape | None:
     if lookup.offsets is not None:
         known = lookup.offsets.shape is not None and not lookup.last_offset
         return ir.Shape([lookup.offsets.shape[0] if known and lookup.offsets.shape else None, width])
@@ -137,16 +137,19 @@ def _output_shape(lookup: Lookup, width: int) -> ir.Shape | None:
 
 
 def define(build: Builder, node: ir.Node) -> list[ir.Value]:
-    results = [[_define_lookup(build, lookup) for lookup in group] for group in by_output(read(node))]
+    results = [[define_lookup(build, lookup) for lookup in group] for group in by_output(read(node))]
     return [parts[0] if len(parts) == 1 else build.Concat(*parts, axis=-1) for parts in results]
 
 
-def _define_lookup(build: Builder, lookup: Lookup) -> ir.Value:
+def define_lookup(
+    build: Builder, lookup: Lookup, fetch: Callable[[ir.Value], ir.Value] | None = None
+) -> ir.Value:
+    """`fetch` gives the float32 rows for a list of ids, where the table is in no table format."""
     ids = build.Cast(lookup.ids, to=ir.DataType.INT64)
     flat = build.Reshape(ids, build.ints(-1))
     # Gather would count a negative id from the end. Moved below that range, it is the error that it should be.
     checked = build.Where(build.Less(flat, build.ints(0)), build.Sub(flat, build.ints(lookup.rows)), flat)
-    rows = gather_rows(build, lookup.table, lookup.format, lookup.dim, checked)
+    rows = fetch(checked) if fetch else gather_rows(build, lookup.table, lookup.format, lookup.dim, checked)
     # A table that the model computes has no name, and its number of rows is not known.
     for gather in checked.consumers() if lookup.name else ():
         gather.name = build.fresh(f"{LOOKUP_NODE}{lookup.name}")

@@ -16,6 +16,7 @@ from tensorsmith.dialect import (
     linear,
     paged_attention,
     swiglu,
+    weight_rows,
 )
 from tensorsmith.graph.builder import Builder, replace_node
 from tensorsmith.graph.checking import prune
@@ -28,6 +29,7 @@ DEFINITIONS: dict[str, Callable[[Builder, ir.Node], list[ir.Value]]] = {
     linear.OP_TYPE: linear.define,
     paged_attention.OP_TYPE: paged_attention.define,
     swiglu.OP_TYPE: swiglu.define,
+    weight_rows.OP_TYPE: weight_rows.define,
 }
 
 

@@ -8,7 +8,6 @@ from tensorsmith.dialect.standard import lower
 from tensorsmith.graph.files import weight_bytes
 from tensorsmith.passes.quantize import Quantize
 from tensorsmith.passes.quantize.plan import WeightPlan
-from tensorsmith.passes.quantize.smoothing import InputProfile
 from tests.graphs import Sketch, run_standard
 from tests.onnx_files import normal
 
@@ -29,9 +28,8 @@ def layers(**weights):
     )
 
 
-def quantize(model, *plan, profiles=None, **options):
+def quantize(model, *plan, **options):
     narrowing = Quantize(WeightPlan(*plan, **options), from_onnx=False)
-    narrowing.profiles = profiles or {}
     return narrowing(model).model, narrowing.log
 
 
@@ -79,16 +77,6 @@ def test_a_row_does_not_depend_on_a_loud_neighbour(run):
     model, x = quantize(layers(a=normal(20, 70)), "int8", "int8")[0], normal(3, 70)
     loud = np.concatenate([x, 1e6 * x])
     np.testing.assert_allclose(run(model, loud)[:3], run(model, x), atol=1e-4)
-
-
-def test_smoothing_lets_activations_survive_outlying_channels(run):
-    loudness = np.where(np.arange(256) % 50 == 7, 300, 1).astype(np.float32)
-    weight, seen, x = normal(40, 256) / loudness, normal(200, 256) * loudness, normal(30, 256) * loudness
-    plain, _ = quantize(layers(a=weight), "int8", "int8")
-    profiles = {"a.weight": InputProfile(np.abs(seen).max(0), seen)}
-    smoothed, log = quantize(layers(a=weight), "int8", "int8", profiles=profiles)
-    assert error(run(smoothed, x), x @ weight.T) < 0.02 < 0.3 < error(run(plain, x), x @ weight.T)
-    assert log.applied["smoothed layers"] == 1
 
 
 @pytest.mark.parametrize(("format", "value", "reason"), [("fp16", 1e5, "overflows"), ("int8", np.nan, "NaN")])
