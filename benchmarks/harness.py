@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import statistics
+import subprocess
+import sys
+import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -16,6 +20,10 @@ from tensorsmith.signature import Batch
 THREADS = usable_cpus()
 SETTLE_SECONDS = 0.3
 """Long enough for one contender's idle threads to stop spinning before the next is timed."""
+COMPILE = (
+    "import sys, tensorsmith; from tensorsmith.runtime.timing import peak_memory; "
+    "tensorsmith.compile(sys.argv[1], sys.argv[2]); print(peak_memory())"
+)
 
 
 def race(
@@ -45,6 +53,17 @@ def onnx_runtime(path: Path) -> Callable[[Batch], Any]:
     options.log_severity_level = 3
     session = onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
     return lambda batch: session.run(None, batch)[0]
+
+
+def cold_compile(recipe: Path) -> tuple[float, int]:
+    """The seconds taken and the peak memory, in a new process with an empty cache."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        command = [sys.executable, "-c", COMPILE, str(recipe), str(folder / "artifact")]
+        environment = os.environ | {"TENSORSMITH_CACHE": str(folder / "cache")}
+        started = time.perf_counter()
+        peak = subprocess.check_output(command, env=environment)
+        return time.perf_counter() - started, int(peak)
 
 
 def folder_bytes(folder: Path) -> int:

@@ -3,20 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import os
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
 from benchmarks.bag_model import write_recipe
-from benchmarks.harness import print_table
-
-COMPILE = (
-    "import sys, tensorsmith; from tensorsmith.runtime.timing import peak_memory; "
-    "tensorsmith.compile(sys.argv[1], sys.argv[2]); print(peak_memory())"
-)
+from benchmarks.harness import cold_compile, print_table
 
 
 def compile_once(rows: int) -> tuple[int, float, int]:
@@ -24,11 +15,7 @@ def compile_once(rows: int) -> tuple[int, float, int]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         write_recipe(folder, rows)
-        command = [sys.executable, "-c", COMPILE, str(folder / "recipe.yaml"), str(folder / "artifact")]
-        environment = os.environ | {"TENSORSMITH_CACHE": str(folder / "cache")}
-        started = time.perf_counter()
-        peak = subprocess.check_output(command, env=environment)
-        return (folder / "weights.safetensors").stat().st_size, time.perf_counter() - started, int(peak)
+        return (folder / "weights.safetensors").stat().st_size, *cold_compile(folder / "recipe.yaml")
 
 
 def main() -> None:
