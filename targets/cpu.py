@@ -8,7 +8,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from tensorsmith.artifact.manifest import TableRecord, TargetRecord
-from tensorsmith.dialect import embedding_bag, linear
+from tensorsmith.dialect import embedding_bag, linear, paged_attention
 from tensorsmith.dialect.standard import lower
 from tensorsmith.graph import files
 from tensorsmith.graph.tensors import FileTensor, dims
@@ -33,4 +33,8 @@ def build(model: ir.Model, folder: Path, advance: Advance) -> TargetRecord:
 
 def is_native(node: ir.Node) -> bool:
     """The dialect nodes that stay. For the rest, ONNX Runtime's own kernels are as fast."""
-    return embedding_bag.matches(node) or (linear.matches(node) and linear.read(node).format != "fp32")
+    return (
+        embedding_bag.matches(node)
+        or paged_attention.matches(node)
+        or (linear.matches(node) and linear.read(node).format != "fp32")
+    )

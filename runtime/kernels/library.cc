@@ -1,4 +1,5 @@
 // The library's two entry points: one for ONNX Runtime, and one that lists the vector paths for Python.
+#include "attention/operator.h"
 #include "bag/operator.h"
 #include "linear/operator.h"
 #include "ort/operator.h"
@@ -10,6 +11,7 @@ namespace tensorsmith {
 namespace {
 
 const ort::CustomOp kOperators[] = {
+    ort::describe<attention::Operator>(),
     ort::describe<bag::Operator>(),
     ort::describe<linear::Operator>(),
 };

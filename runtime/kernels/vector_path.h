@@ -8,7 +8,9 @@
 #include <cstdint>
 #include <cstring>
 #include <limits>
+#include <utility>
 
+#include "attention/job.h"
 #include "bag/job.h"
 #include "buffer.h"
 #include "linear/job.h"
@@ -22,6 +24,9 @@ struct Kernels {
   void (*round_rows)(const linear::Job&, int64_t first, int64_t last);
   void (*multiply_floats)(const linear::Job&, const linear::Tile&);
   void (*multiply_integers)(const linear::Job&, const linear::Tile&);
+  // `turned` has room for one head of keys.
+  void (*store_tokens)(const attention::Job&, const attention::Task&, float* turned);
+  void (*attend)(const attention::Job&, const attention::Task&, float* scratch);
 };
 
 // Each may be called only on a CPU that has its instructions.

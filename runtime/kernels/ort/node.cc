@@ -125,13 +125,13 @@ Tensor Call::input(size_t index) const {
   return view(api_, value);
 }
 
-float* Call::output(size_t index, const Shape& shape) const {
+void* Call::output_memory(size_t index, const Shape& shape) const {
   Value* value = nullptr;
   check(api_, KernelContext_GetOutput(api_, context_, index, shape.data(), shape.size(), &value));
   if (value == nullptr) refuse_node("output " + std::to_string(index) + " is missing");
   void* data = nullptr;
   check(api_, GetTensorMutableData(api_, value, &data));
-  return static_cast<float*>(data);
+  return data;
 }
 
 }  // namespace tensorsmith::ort

@@ -68,7 +68,10 @@ class Call {
   Call(const Api* api, KernelContext* context) : api_(api), context_(context) {}
 
   Tensor input(size_t index) const;
-  float* output(size_t index, const Shape& shape) const;
+  void* output_memory(size_t index, const Shape& shape) const;
+  float* output(size_t index, const Shape& shape) const {
+    return static_cast<float*>(output_memory(index, shape));
+  }
 
   // Runs `task(0)` to `task(count - 1)`, none of which may throw. If `shared`, the session's threads each
   // take the next task as they come free. Otherwise this thread runs them all.

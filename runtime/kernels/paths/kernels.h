@@ -1,6 +1,8 @@
 // Every kernel, instantiated for one set of vector operations.
 #pragma once
 
+#include "attention/attend.h"
+#include "attention/store.h"
 #include "bag/kernel.h"
 #include "linear/float_product.h"
 #include "linear/integer_product.h"
@@ -10,8 +12,13 @@ namespace tensorsmith {
 namespace {
 
 template <class V>
-constexpr Kernels kKernels = {V::kLanes, bag::pool_bags<V>, linear::round_rows<V>, linear::multiply_floats<V>,
-                              linear::multiply_integers<V>};
+constexpr Kernels kKernels = {V::kLanes,
+                              bag::pool_bags<V>,
+                              linear::round_rows<V>,
+                              linear::multiply_floats<V>,
+                              linear::multiply_integers<V>,
+                              attention::store_tokens<V>,
+                              attention::attend<V>};
 
 }  // namespace
 }  // namespace tensorsmith

@@ -31,6 +31,10 @@ struct Avx2 {
   static Floats load_halves(const uint8_t* from) {
     return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)from));
   }
+  static Floats load_e4m3_as_halves(const uint8_t* from) {
+    const __m128i moved = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadu_si64(from)), 7);
+    return _mm256_cvtph_ps(_mm_andnot_si128(_mm_set1_epi16(0x4000), moved));
+  }
 
   static void store_codes(uint8_t* row, int64_t first, Ints codes) {
     const __m256i order = _mm256_setr_epi8(0, 4, -1, -1, 8, 12, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1,  //

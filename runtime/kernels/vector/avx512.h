@@ -36,6 +36,10 @@ struct Avx512 {
   static Floats load_halves(const uint8_t* from) {
     return _mm512_maskz_cvtph_ps(kAll, _mm256_loadu_si256((const __m256i*)from));
   }
+  static Floats load_e4m3_as_halves(const uint8_t* from) {
+    const __m256i moved = _mm256_slli_epi16(_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i*)from)), 7);
+    return _mm512_maskz_cvtph_ps(kAll, _mm256_andnot_si256(_mm256_set1_epi16(0x4000), moved));
+  }
 
   static void store_codes(uint8_t* row, int64_t first, Ints codes) {
     const __m128i order = _mm_setr_epi8(0, 1, 4, 5, 2, 3, 6, 7, 8, 9, 12, 13, 10, 11, 14, 15);

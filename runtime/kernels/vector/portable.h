@@ -28,18 +28,18 @@ struct Portable {
   static Ints load_uint8(const uint8_t* from) { return Ints{from[0], from[1], from[2], from[3]}; }
   static Ints load_int8(const uint8_t* from) { return (load_uint8(from) ^ 128) - 128; }
 
-  static float load_half(const uint8_t* from) {
-    const uint32_t half = from[0] | from[1] << 8, exponent = half >> 10 & 31, fraction = half & 1023;
-    float magnitude = static_cast<float>(fraction) * 0x1p-24f;
-    if (exponent != 0) {
-      const uint32_t bits = (exponent == 31 ? 255 : exponent + 127 - 15) << 23 | fraction << 13;
-      std::memcpy(&magnitude, &bits, sizeof bits);
-    }
-    return half >> 15 ? -magnitude : magnitude;
-  }
+  static float load_half(const uint8_t* from) { return from_half_bits(splat(from[0] | from[1] << 8))[0]; }
 
   static Floats load_halves(const uint8_t* from) {
-    return Floats{load_half(from), load_half(from + 2), load_half(from + 4), load_half(from + 6)};
+    uint16_t halves[kLanes];
+    std::memcpy(halves, from, sizeof halves);
+    return from_half_bits(Ints{halves[0], halves[1], halves[2], halves[3]});
+  }
+
+  // Reads each E4M3 byte as the half with the same sign, exponent and fraction bits: its value over 256.
+  static Floats load_e4m3_as_halves(const uint8_t* from) {
+    const Ints bytes = load_uint8(from);
+    return from_half_bits((bytes & 128) << 8 | (bytes & 127) << 7);
   }
 
   // Stores each lane's low byte as the code of inputs `first` onward, in the order of a step.
@@ -65,6 +65,14 @@ struct Portable {
 
   // Has a sum computed at this point. Compilers otherwise regroup integer sums until the registers run out.
   static void pin(Ints&) {}
+
+ private:
+  static Floats from_half_bits(Ints halves) {
+    const Ints rest = halves & 0x7fff, moved = rest << 13;
+    const Ints normal = rest >= 0x7c00 ? moved | 255 << 23 : moved + ((127 - 15) << 23);
+    const Ints magnitude = rest < 0x400 ? (Ints)(__builtin_convertvector(rest, Floats) * 0x1p-24f) : normal;
+    return (Floats)((Words)magnitude | (Words)(halves & 0x8000) << 16);
+  }
 };
 
 }  // namespace
