@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorsmith.decoder import INPUT_IDS
 from tensorsmith.errors import InputError
-from tensorsmith.signature import Array, Batch, Signature, TensorSpec
+from tensorsmith.signature import Batch, Signature, TensorSpec
 
 MOST_LAYOUTS = 4096
 MASK = "attention_mask"
@@ -45,14 +45,12 @@ class Admission:
         return batch
 
 
-def admit_tokens(signature: Signature, given: Mapping[str, object]) -> tuple[Array, Array | None]:
-    """A decoder's `input_ids`, and its boolean mask if there is one. The decoder checks the lengths."""
+def admit_tokens(signature: Signature, given: Mapping[str, object]) -> Batch:
+    """A decoder's `input_ids`, and its mask if there is one. The decoder checks the lengths."""
     inputs = [signature.input(INPUT_IDS)]
     if isinstance(given, Mapping) and MASK in given:
         inputs.append(TensorSpec(MASK, "int64", inputs[0].shape))
     batch = Signature(tuple(inputs), signature.outputs).conform(given)
-    if MASK not in batch:
-        return batch[INPUT_IDS], None
-    if (wrong := batch[MASK][(batch[MASK] != 0) & (batch[MASK] != 1)]).size:
+    if MASK in batch and (wrong := batch[MASK][(batch[MASK] != 0) & (batch[MASK] != 1)]).size:
         raise InputError(f"input {MASK!r} holds {wrong[0]}. Expected 1 for a token and 0 for padding")
-    return batch[INPUT_IDS], batch[MASK] == 1
+    return batch

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any, Self, Unpack
 
 from tensorsmith.artifact.manifest import REPAIR, Manifest, read_manifest
-from tensorsmith.decoder import LOGITS
+from tensorsmith.decoder import INPUT_IDS, LOGITS
 from tensorsmith.errors import ArtifactError, InputError, RunError, TensorsmithError
-from tensorsmith.runtime.admission import Admission, admit_tokens
+from tensorsmith.runtime.admission import MASK, Admission, admit_tokens
 from tensorsmith.runtime.decoding import Completion, Decoder, Stream
 from tensorsmith.runtime.decoding.batcher import CLOSED
 from tensorsmith.runtime.decoding.decoder import Options
@@ -55,7 +55,8 @@ class Engine:
                 raise RunError(CLOSED)
             self._check_adapters(adapters)
             if self._decoder:
-                outputs = {LOGITS: self._decoder.run(*admit_tokens(self._signature, inputs))}
+                batch = admit_tokens(self._signature, inputs)
+                outputs = {LOGITS: self._decoder.run(batch[INPUT_IDS], batch.get(MASK))}
                 rows = len(outputs[LOGITS])
             else:
                 try:

@@ -50,7 +50,7 @@ class Decoder:
         self._chat = None
         if self._tokenizer and CHAT_TEMPLATE in text_files:
             self._chat = ChatTemplate(text_files[CHAT_TEMPLATE], record.special_tokens)
-        self._prompts = Prompts(record, self._tokenizer)
+        self.prompts = Prompts(record, self._tokenizer)
         if pool := record.pool:
             stepper = PagedStepper(executor, pool, record.vocabulary)
             self._batcher = Batcher(stepper, pool.blocks, pool.block_size, STEP_TOKENS)
@@ -70,7 +70,7 @@ class Decoder:
         **options: Unpack[Options],
     ) -> list[Completion]:
         requests = self._generations(
-            self._prompts.many(prompts), max_new_tokens, temperature, ignore_eos, options
+            self.prompts.many(prompts), max_new_tokens, temperature, ignore_eos, options
         )
         self._complete(requests)
         return [request.completion() for request in requests]
@@ -85,7 +85,7 @@ class Decoder:
         **options: Unpack[Options],
     ) -> Stream:
         requests = self._generations(
-            [self._prompts.one(prompt)], max_new_tokens, temperature, ignore_eos, options
+            [self.prompts.one(prompt)], max_new_tokens, temperature, ignore_eos, options
         )
         stream = Stream(self._driver, requests[0])
         self._driver.submit(requests)
@@ -104,21 +104,21 @@ class Decoder:
             raise InputError("this model has no chat template. Give it a plain prompt")
         variables["add_generation_prompt"] = arguments.flag("add_generation_prompt", add_generation_prompt)
         # A template writes its own start token.
-        return self._prompts.one(self._chat.render(messages, variables), "the conversation", framed=False)
+        return self.prompts.one(self._chat.render(messages, variables), "the conversation", framed=False)
 
     def logits(self, token_ids: Prompt, *, prefill: int | None = None) -> Array:
         """The first `prefill` tokens are run together, and the rest one a step."""
-        tokens = self._prompts.one(token_ids)
+        tokens = self.prompts.one(token_ids)
         first = len(tokens) if prefill is None else max(1, arguments.whole("prefill", prefill))
         out = self._zeros(len(tokens))
         self._complete([Scoring(tokens, first, out)])
         return out
 
     def run(self, input_ids: Array, mask: Array | None = None) -> Array:
-        """Logits for `[batch, sequence]` ids. Tokens that the boolean `mask` leaves out are dropped, and get zeros."""
-        mask = np.ones(input_ids.shape, bool) if mask is None else mask
+        """Logits for `[batch, sequence]` ids. Tokens where `mask` is 0 are dropped, and get zeros."""
+        mask = np.ones(input_ids.shape, bool) if mask is None else mask != 0
         rows = {
-            row: self._prompts.one(input_ids[row, mask[row]], f"row {row} of input_ids")
+            row: self.prompts.one(input_ids[row, mask[row]], f"row {row} of input_ids")
             for row in np.flatnonzero(mask.any(axis=1)).tolist()
         }
         out = self._zeros(*input_ids.shape)

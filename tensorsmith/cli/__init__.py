@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from tensorsmith.cli import artifacts, recipes
+from tensorsmith.cli import artifacts, bench, generating, options, recipes, running
 from tensorsmith.cli.terminal import plain
 from tensorsmith.errors import TensorsmithError
 from tensorsmith.version import VERSION
@@ -23,9 +23,10 @@ def main() -> None:
         ("compile", recipes.compile_recipe),
         ("schema", recipes.schema),
         ("inspect", artifacts.inspect),
-        ("run", artifacts.run),
+        ("run", running.run),
+        ("generate", generating.generate),
         ("validate", artifacts.validate),
-        ("bench", artifacts.bench),
+        ("bench", bench.bench),
     ):
         app.command(name, no_args_is_help=name != "schema")(command)
     _execute(app, "tensorsmith")
@@ -47,7 +48,7 @@ def _root(
     version: Annotated[
         bool, typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True)
     ] = False,
-    verbose: recipes.Verbose = False,
+    verbose: options.Verbose = False,
 ) -> None:
     """Compiles models into fast engines, and checks their answers against the source."""
 

@@ -11,11 +11,9 @@ from typing import Annotated
 
 import typer
 
+from tensorsmith.cli.options import AsJson, Verbose
 from tensorsmith.cli.terminal import TerminalProgress, show_json, show_lines, show_table
 from tensorsmith.errors import GateError, RecipeError
-
-AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show the traceback of an error.")]
 
 
 def init(

@@ -1,0 +1,156 @@
+"""`bench`: how fast an artifact runs on this machine."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tensorsmith.cli.options import AsJson, Folder, Target, Threads, Verbose
+from tensorsmith.cli.running import read_batch
+from tensorsmith.cli.terminal import TerminalProgress, show_json, show_lines, show_table
+from tensorsmith.errors import InputError, RunError
+from tensorsmith.units import format_bytes, format_ms
+
+if TYPE_CHECKING:
+    from tensorsmith.runtime.engine import Engine
+    from tensorsmith.signature import Signature
+
+NEW_TOKENS = 64
+
+
+def bench(
+    folder: Folder,
+    axis: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=SIZE", help="Instead of the axis's opt size.")
+    ] = None,
+    source: Annotated[
+        Path | None, typer.Option("--input", "-i", help="Time this .npz, not synthetic inputs.")
+    ] = None,
+    new_tokens: Annotated[
+        int | None, typer.Option(min=1, help=f"For a decoder: tokens to generate. [default: {NEW_TOKENS}]")
+    ] = None,
+    seconds: Annotated[float, typer.Option(min=0, max=86400, help="How long to measure.")] = 3.0,
+    target: Target = None,
+    threads: Threads = None,
+    as_json: AsJson = False,
+    verbose: Verbose = False,
+) -> None:
+    """Measure latency, throughput and peak memory. For a decoder: first token, prefill and decode."""
+    from tensorsmith.artifact import SAMPLE
+    from tensorsmith.artifact.manifest import read_manifest
+    from tensorsmith.compiler.report.tables import Table
+    from tensorsmith.runtime.engine import load
+    from tensorsmith.runtime.timing import measure, peak_memory, timing_batches
+
+    manifest = read_manifest(folder)
+    signature = manifest.signature
+    if manifest.decoder:
+        if source:
+            raise InputError(
+                "a decoder is timed on random prompts. Leave out --input, and size them with --axis"
+            )
+        sizes = {name: each.opt for name, each in signature.axes.items()} | _sizes(axis or [], signature)
+        with load(folder, target, threads) as engine:
+            _bench_decoder(
+                engine, (sizes["batch"], sizes["sequence"], new_tokens or NEW_TOKENS), seconds, as_json
+            )
+        return
+    if new_tokens:
+        raise InputError(
+            f"{manifest.name!r} is not a decoder, so it generates nothing. Leave out --new-tokens"
+        )
+    if source and axis:
+        raise InputError("--input brings its own sizes. Leave out --axis")
+    batches = (
+        [read_batch(source, manifest)] if source else timing_batches(signature, _sizes(axis or [], signature))
+    )
+    with load(folder, target, threads) as engine, TerminalProgress().stage(f"Time {engine.target}"):
+        origin = f"the inputs in {source}" if source else "synthetic inputs"
+        try:
+            engine.run(batches[0])
+        except (InputError, RunError) as error:
+            if source:
+                raise
+            if axis or SAMPLE not in manifest.files:
+                raise type(error)(f"{error}\nThat was on {origin}. Give real ones with --input") from error
+            from tensorsmith.compiler.validation.sample import read_sample
+
+            manifest.verify(folder, [SAMPLE])
+            batches = [read_sample(signature, folder / SAMPLE).cases[0].inputs]
+            origin = "the artifact's sample, since the model refuses synthetic inputs"
+        latency = measure(
+            engine.run, batches, signature.count_rows(batches[0]), seconds=seconds, most_runs=10**6
+        )
+    shapes = {name: list(array.shape) for name, array in batches[0].items()}
+    if as_json:
+        show_json(
+            {
+                **_setting(engine),
+                "inputs": origin,
+                "shapes": shapes,
+                **asdict(latency),
+                "peak_memory_bytes": peak_memory(),
+            }
+        )
+        return
+    times = map(format_ms, (latency.p50_ms, latency.p95_ms, latency.p99_ms))
+    row = [*times, f"{latency.rows_per_second:,.0f} rows/s", format_bytes(peak_memory())]
+    show_table(
+        Table(f"{engine.name} on {engine.target}", ["p50", "p95", "p99", "Throughput", "Peak memory"], [row])
+    )
+    inputs = ", ".join(f"{name} {shape}" for name, shape in shapes.items())
+    show_lines(
+        [
+            f"{latency.runs:,} runs on {engine.threads} thread{'s' * (engine.threads > 1)}, with {origin}: {inputs}"
+        ]
+    )
+
+
+def _bench_decoder(engine: Engine, asked: tuple[int, int, int], seconds: float, as_json: bool) -> None:
+    from tensorsmith.compiler.report.tables import Table
+    from tensorsmith.runtime.decoding.timing import measure_generation
+    from tensorsmith.runtime.timing import peak_memory
+
+    with TerminalProgress().stage(f"Time {engine.target}"):
+        timing = measure_generation(engine, *asked, seconds)
+    first, ran = timing.first_token, (timing.batch, timing.prompt_tokens, timing.new_tokens)
+    if as_json:
+        show_json(
+            {**_setting(engine), **asdict(timing), "capped": ran != asked, "peak_memory_bytes": peak_memory()}
+        )
+        return
+    rates = (timing.prefill_tokens_per_second, timing.decode_tokens_per_second)
+    row = [
+        *map(format_ms, (first.p50_ms, first.p95_ms, first.p99_ms)),
+        *(f"{rate:,.1f} tokens/s" if rate else "not run" for rate in rates),
+        format_bytes(peak_memory()),
+    ]
+    header = ["First token p50", "p95", "p99", "Prefill", "Decode", "Peak memory"]
+    show_table(Table(f"{engine.name} on {engine.target}", header, [row]))
+    sizes = "batch {}, {} prompt tokens and {} new tokens".format
+    lines = [
+        f"{first.runs:,} runs on {engine.threads} thread{'s' * (engine.threads > 1)}, with {sizes(*ran)}"
+    ]
+    if ran != asked:
+        lines.append(f"The context and the KV pool do not hold {sizes(*asked)}")
+    show_lines(lines)
+
+
+def _setting(engine: Engine) -> dict[str, object]:
+    return {key: engine.stats()[key] for key in ("target", "threads", "vector_path")}
+
+
+def _sizes(settings: list[str], signature: Signature) -> dict[str, int]:
+    sizes = {}
+    for setting in settings:
+        name, _, size = setting.rpartition("=")
+        if name not in signature.axes or not size.isdecimal() or int(size) == 0:
+            axes = ", ".join(signature.axes) or "none, since all its sizes are fixed"
+            raise InputError(
+                f"--axis {setting} is not NAME=SIZE with a size of 1 or more. The axes are {axes}"
+            )
+        sizes[name] = int(size)
+    return sizes

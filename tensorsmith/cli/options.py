@@ -1,0 +1,14 @@
+"""The arguments and options that several commands take."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show the traceback of an error.")]
+Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The artifact.")]
+Target = Annotated[
+    str | None, typer.Option("--target", "-t", help="The engine to use. [default: the recipe's first]")
+]
+Threads = Annotated[int | None, typer.Option(help="[default: all that the cpuset and the quota allow]")]
