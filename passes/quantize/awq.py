@@ -11,8 +11,9 @@ from tensorsmith.passes.quantize.smoothing import WORTHWHILE, relative_size, tri
 from tensorsmith.passes.quantize.statistics import InputStatistics
 from tensorsmith.signature import Array
 
-STRENGTHS = (0.25, 0.4, 0.5)
-"""At a half, a column's rounding error and its share of a block's range are in balance."""
+STRENGTHS = {"int4": (0.25, 0.4, 0.5), "int8": (0.25, 0.5, 0.65)}
+"""At a half, a column's rounding error and its share of a block's range are in balance. Beside int8 weights, the
+input's own rounding counts too, and may ask for more."""
 
 
 def awq_scale(
@@ -39,7 +40,7 @@ def awq_scale(
     sample /= np.maximum(np.linalg.norm(sample, axis=1, keepdims=True), np.float32(1e-18))
     unit = float(seen.energy.sum()) / len(sample)
     ratio = relative_size(np.sqrt(sizes)) / relative_size(np.sqrt(importance))
-    candidates = [(ratio**strength).astype(np.float32) for strength in STRENGTHS]
+    candidates = [(ratio**strength).astype(np.float32) for strength in STRENGTHS[grid.format]]
     errors = [error(scale) for scale in candidates]
     best = int(np.argmin(errors))
     return candidates[best] if errors[best] < WORTHWHILE * error(np.ones_like(sizes)) else None

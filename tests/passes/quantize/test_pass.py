@@ -6,9 +6,9 @@ from tensorsmith.dialect import linear
 from tensorsmith.dialect.linear import Linear, Part
 from tensorsmith.dialect.standard import lower
 from tensorsmith.graph.files import weight_bytes
-from tensorsmith.passes.quantize import Quantize
 from tensorsmith.passes.quantize.plan import WeightPlan
 from tests.graphs import Sketch, run_standard
+from tests.narrowing import error, narrow
 from tests.onnx_files import normal
 
 
@@ -28,13 +28,9 @@ def layers(**weights):
     )
 
 
-def quantize(model, *plan, **options):
-    narrowing = Quantize(WeightPlan(*plan, **options), from_onnx=False)
-    return narrowing(model).model, narrowing.log
-
-
-def error(found, exact):
-    return np.linalg.norm(found - exact) / np.linalg.norm(exact)
+def quantize(model, *plan):
+    narrowed, narrowing = narrow(model, *plan)
+    return narrowed, narrowing.log
 
 
 @pytest.fixture(params=["cpu", "onnx"])
