@@ -5,6 +5,8 @@ import tokenizers
 import torch
 import transformers
 
+from tests.sources import open_folder
+
 VOCABULARY = 331
 SIZES = {
     "vocab_size": VOCABULARY,
@@ -53,7 +55,9 @@ def save_decoder(folder, family="llama", tokenizer=True, **config_overrides):
     sizes = {
         name: size
         for name, size in SIZES.items()
-        if hasattr(usual, name) and not isinstance(getattr(kind, name, None), property)
+        if name not in config_overrides
+        and hasattr(usual, name)
+        and not isinstance(getattr(kind, name, None), property)
     }
     config = kind(**sizes | TOKENS | FAMILIES.get(family, {}) | config_overrides)
     with torch.random.fork_rng([]), torch.no_grad():
@@ -97,3 +101,9 @@ def source_logits(model, token_ids):
     with torch.no_grad():
         ids = torch.from_numpy(np.array(token_ids, np.int64))[None]
         return model(input_ids=ids, use_cache=False).logits[0].numpy()
+
+
+def open_decoder(folder):
+    """The source for the model in `folder / "model"`."""
+    (folder / "recipe.yaml").write_text("name: decoder\nmodel: {hf: ./model}\n")
+    return open_folder(folder)

@@ -18,7 +18,7 @@ def find_context(model: Any) -> tuple[int, str]:
     Past a switch of frequencies, the source gives new keys to every earlier token, so no cache can equal it.
     """
     stated = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
-    limits = [(stated, "") if stated > 0 else (UNSTATED_CONTEXT, "its config states no longest sequence")]
+    limits = []
     for module, layer_type, kind in _switching(model):
         parameters = module.config.rope_parameters
         parameters = parameters if layer_type is None else parameters[layer_type]
@@ -29,6 +29,7 @@ def find_context(model: Any) -> tuple[int, str]:
         )
         reason = f"its {kind} RoPE changes the frequencies of all earlier tokens past {last}, which no cache can follow"
         limits.append((last, reason))
+    limits.append((stated, "") if stated > 0 else (UNSTATED_CONTEXT, "its config states no longest sequence"))
     return min(limits, key=lambda limit: limit[0])
 
 
