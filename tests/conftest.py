@@ -28,3 +28,16 @@ def compiled_tower(tmp_path_factory, private_cache):
 def artifact(compiled_tower, tmp_path):
     """A lossless artifact with both targets, in a copy of its recipe's folder that the test may change."""
     return shutil.copytree(compiled_tower, tmp_path / "tower") / "artifact"
+
+
+@pytest.fixture(scope="session")
+def compiled_decoder(tmp_path_factory, private_cache):
+    """A small llama and its lossless artifact, with both targets and a pool of 160 tokens. Tests leave it as it is."""
+    from tests.decoders import save_decoder
+
+    folder = tmp_path_factory.mktemp("decoder")
+    model = save_decoder(folder / "model")
+    (folder / "recipe.yaml").write_text(
+        "{name: tiny, model: {hf: model}, passes: {page_kv: {block_size: 8, blocks: 20}}, targets: [cpu, onnx]}"
+    )
+    return model, tensorsmith.compile(folder / "recipe.yaml", folder / "artifact")

@@ -16,9 +16,10 @@ from datetime import datetime
 from typing import Any, NoReturn
 
 from jinja2 import Template, nodes
+from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 CPU_SECONDS = 2
 MEMORY_BYTES = 512 << 20

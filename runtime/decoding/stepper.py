@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import mmap
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Protocol
 
 import numpy as np
@@ -112,6 +113,9 @@ def _reserve(size: int, pool: PoolRecord) -> Array:
             f"this machine cannot map a KV pool of {format_bytes(size)} ({pool.blocks:,} blocks): {error}. "
             "Compile with a smaller `memory` or `blocks` under `page_kv`"
         ) from None
+    # With huge pages, the first token would take 2 MiB for each tensor. A kernel without them refuses the advice.
+    with suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_NOHUGEPAGE)
     return np.frombuffer(memory, np.uint8)
 
 

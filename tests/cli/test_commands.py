@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 import tensorsmith
-from tensorsmith import cli
 from tensorsmith.compiler import pipeline
 from tensorsmith.compiler.export import open_source
 from tensorsmith.compiler.validation import again
@@ -26,21 +25,6 @@ from tests.towers import (
     write_recipe,
     write_tower,
 )
-
-
-@pytest.fixture
-def command(monkeypatch, capsys, tmp_path):
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments, status=0):
-        monkeypatch.setattr(sys, "argv", ["tensorsmith", *map(str, arguments)])
-        with pytest.raises(SystemExit) as ended:
-            cli.main()
-        printed = capsys.readouterr()
-        assert ended.value.code == status, printed.err
-        return printed
-
-    return run
 
 
 def test_from_init_to_a_run(command, tmp_path):
