@@ -40,4 +40,4 @@ def covers(mask: Array, length: int) -> bool:
 
 
 def _band(length: int, reach: int) -> Array:
-    return np.tri(length, dtype=bool) & ~np.tri(length, k=-reach, dtype=bool)
+    return np.triu(np.tri(length, dtype=bool), 1 - reach)

@@ -89,7 +89,7 @@ def take_one_sequence(model: ir.Model, ports: Ports) -> None:
     for spec, row in (rows | dict.fromkeys(ports.masks, build.Expand(one, build.Shape(ids)))).items():
         new = build.Unsqueeze(row, build.ints(0)) if len(spec.shape) == 2 else row
         new = build.Cast(new, to=given[spec.name].dtype)
-        new.shape = ir.Shape([1, TOKENS][-len(spec.shape) :])
+        new.shape = ir.Shape([1, TOKENS] if len(spec.shape) == 2 else [TOKENS])
         replace(given[spec.name], new)
     for spec in ports.pasts:
         for node, index in tuple(given[spec.name].uses()):

@@ -101,7 +101,7 @@ def study_positions(
             fitting = (
                 bisect.bisect(range(tried), False, SHORT_LENGTHS[-1] + 1, key=lambda n: not holds(n)) - 1
             )
-            context = Limit(fitting, "its table of positions, or its mask, ends there")
+            context = Limit(fitting, "its positions or its masks hold no further")
         else:
             context = most if tried == most.tokens else Limit(usual)
         whole = probe(blank(context.tokens))

@@ -86,7 +86,33 @@ def stored_mask(g):
     return g.Slice(g.constant(np.tri(37), bool), g.ints(0, 0), g.Concat(g.length, g.length, axis=0))
 
 
+def routed(g, x):
+    """An expert that runs on the tokens that choose it, so that sizes depend on the tokens."""
+    rows = g.Reshape(g.learned(x), g.ints(-1, WIDTH))
+    chosen = g.Transpose(g.NonZero(g.Greater(g.Gather(rows, g.scalar(0), axis=1), g.scalar(2.5))))
+    picked = g.GatherND(rows, chosen)
+    updates = g.Reshape(g.project(picked, "expert", WIDTH, WIDTH), g.Shape(picked))
+    return g.Reshape(g.ScatterND(rows, chosen, updates), g.Shape(x))
+
+
+def rescaled(g, x):
+    """As dynamic RoPE scaling does, past some length."""
+    stretch = g.Cast(g.Max(g.length, g.ints(50)), to=ir.DataType.FLOAT)
+    return g.Add(x, g.Unsqueeze(g.Div(g.Cast(g.places, to=ir.DataType.FLOAT), stretch), g.ints(1)))
+
+
+def triangle(g):
+    return g.GreaterOrEqual(g.Unsqueeze(g.places, g.ints(1)), g.places)
+
+
 ACCEPTED = {
+    "routed tokens": ({"embed": routed}, ROWS, {}),
+    "positions that are rescaled": ({"embed": rescaled}, 50, {}),
+    "mask too long to check": (
+        {"embed": unplaced, "mix": masked(triangle), "axes": {"t": {"max": 9000}}},
+        8192,
+        {"window": 0},
+    ),
     "learned positions": ({}, ROWS, {"heads": HEADS, "kv_heads": KV_HEADS, "value_size": VALUE, "window": 0}),
     "positions from 2": ({"embed": lambda g, x: g.learned(x, g.Add(g.places, g.scalar(2)))}, ROWS - 2, {}),
     "sliced table": ({"embed": sliced_table}, ROWS, {}),
@@ -131,6 +157,12 @@ def test_takes_int32_ids_in_a_batch_of_one_with_positions_and_a_mask(tmp_path):
         return {"input_ids": ids.astype(np.int32), "position_ids": positions, "attention_mask": ids * 0 + 1}
 
     assert_steps_like(source, original(tmp_path, feeds))
+
+
+def test_takes_a_window_from_the_operator(tmp_path):
+    mix = masked(lambda g: None, is_causal=1, left_window_size=4)
+    source = open_folder(Language(opset=25).save(tmp_path, mix=mix))
+    assert [layer.window for layer in assert_steps_like(source, original(tmp_path))] == [5, 5]
 
 
 def test_a_past_is_left_empty(tmp_path):
