@@ -8,7 +8,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from tensorsmith.artifact.manifest import TableRecord, TargetRecord
-from tensorsmith.dialect import embedding_bag, linear, paged_attention
+from tensorsmith.dialect import embedding_bag, experts, linear, paged_attention
 from tensorsmith.dialect.standard import lower
 from tensorsmith.graph import files
 from tensorsmith.graph.tensors import FileTensor, dims
@@ -36,5 +36,6 @@ def is_native(node: ir.Node) -> bool:
     return (
         embedding_bag.matches(node)
         or paged_attention.matches(node)
+        or experts.matches(node)
         or (linear.matches(node) and linear.read(node).format != "fp32")
     )

@@ -1,6 +1,7 @@
 // The library's two entry points: one for ONNX Runtime, and one that lists the vector paths for Python.
 #include "attention/operator.h"
 #include "bag/operator.h"
+#include "experts/operator.h"
 #include "linear/operator.h"
 #include "ort/operator.h"
 #include "vector_path.h"
@@ -13,6 +14,7 @@ namespace {
 const ort::CustomOp kOperators[] = {
     ort::describe<attention::Operator>(),
     ort::describe<bag::Operator>(),
+    ort::describe<experts::Operator>(),
     ort::describe<linear::Operator>(),
 };
 
