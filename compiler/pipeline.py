@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import hashlib
 import json
 import os
 from contextlib import closing
@@ -18,26 +19,24 @@ from tensorsmith.artifact.manifest import Manifest, TargetRecord
 from tensorsmith.artifact.staging import Staging, stage
 from tensorsmith.artifact.writing import seal, to_json_bytes, write_atomically
 from tensorsmith.compiler.calibration import calibrate
-from tensorsmith.compiler.data import Dataset, load_datasets
+from tensorsmith.compiler.evidence import Evidence, gather_for_batches, gather_for_decoder
 from tensorsmith.compiler.export import open_source
 from tensorsmith.compiler.export.source import Source
-from tensorsmith.compiler.interface import describe
 from tensorsmith.compiler.recipe import RecipeFile, load_recipe
 from tensorsmith.compiler.report.page import render_report
-from tensorsmith.compiler.stages import History, choose_passes, weight_plan
+from tensorsmith.compiler.stages import History, choose_paging, choose_passes
 from tensorsmith.compiler.validation.artifact import validate_artifact
-from tensorsmith.compiler.validation.gates import Judge
-from tensorsmith.compiler.validation.reference import record_answers, record_probes
-from tensorsmith.compiler.validation.sample import encode_sample
-from tensorsmith.compiler.validation.target import time_at_opt
+from tensorsmith.decoder import DecoderRecord
+from tensorsmith.dialect import experts
 from tensorsmith.errors import GateError, RecipeError, RunError
 from tensorsmith.graph.files import weight_bytes
 from tensorsmith.hashing import hash_json
 from tensorsmith.passes.quantize import Quantize
 from tensorsmith.progress import Progress
-from tensorsmith.signature import Signature
 from tensorsmith.targets import BUILDERS
 from tensorsmith.version import VERSION
+
+UNUSED_CALIBRATION = "The calibration data was not used: only `quantize` with smooth, awq or gptq reads it"
 
 
 @dataclass(frozen=True)
@@ -73,43 +72,49 @@ def compile_recipe(recipe: Path, out: Path | None, progress: Progress) -> Compil
 
 def _compile(file: RecipeFile, staging: Staging, progress: Progress) -> Compiled:
     recipe = file.recipe
-    lossless, lossy = choose_passes(recipe)
 
-    # All that needs the source comes first. It is freed before any engine loads, so one copy of the weights
-    # is in memory at a time.
+    # All that needs the source comes first. It is freed before any target loads, so that the two are not in
+    # memory together.
     with closing(open_source(file, progress)) as source:
         history = History(source.export(), recipe, staging.scratch)
+        lossless, lossy = choose_passes(recipe, source.decoder)
+        paging = choose_paging(recipe, source.decoder)
         for each in lossless:
             history.apply(each, progress)
         for narrowing in lossy:
             narrowing.check_names(history.model)
-        signature = describe(history.model, source, recipe.axes)
-        calibration, data = load_datasets(file, signature, source.preprocessing)
-        judge = Judge(recipe.gates, signature, lossy=bool(lossy))
-        judge.check_recipe(has_labels=bool(data and data.labels))
-        reference = record_answers(source, signature, data, progress)
-        probes, unchecked = record_probes(source, signature, recipe.axes, progress)
-        with progress.stage(f"Time {source.framework}"), source.runner() as run:
-            source_latency = time_at_opt(run, signature, reference)
+        decoder = source.decoder
+        if decoder and paging:
+            # The pool caps the data's windows, and quantizing will not change its size.
+            paging(history.model)
+            decoder = replace(decoder, pool=paging.pool)
+        if decoder:
+            evidence = gather_for_decoder(file, source, decoder, history, progress)
+        else:
+            evidence = gather_for_batches(file, source, history, progress)
 
-    calibrated = _calibration_note(file, calibration)
+    notes = [UNUSED_CALIBRATION] if evidence.calibration else []
     for narrowing in lossy:
-        if isinstance(narrowing, Quantize) and calibration and narrowing.plan.reads_data:
-            calibrate(
-                narrowing, history.last_lossless, calibration.batches, source.key, staging.scratch, progress
-            )
+        if isinstance(narrowing, Quantize) and evidence.calibration and narrowing.plan.reads_data:
+            data = evidence.calibration()
+            calibrate(narrowing, history.last_lossless, data.batches, source.key, staging.scratch, progress)
+            notes = [f"Calibrated on {data.description}", *data.notes]
         history.apply(narrowing, progress)
+    if paging:
+        history.apply(paging, progress)
 
     targets: dict[str, TargetRecord] = {}
     for name in recipe.targets:
         with progress.stage(f"Build {name}", weight_bytes(history.model)) as advance:
             targets[name] = BUILDERS[name](history.model, staging.artifact / name, advance)
-    manifest = _manifest(file, staging, source, history, signature, targets, [calibration, data])
-    manifest = seal(staging.artifact, replace(manifest, notes=[*manifest.notes, *calibrated]))
+    for file_name, content in source.text_files.items():
+        (staging.artifact / file_name).write_bytes(content)
+    manifest = _manifest(file, staging, source, history, evidence, decoder, targets)
+    manifest = seal(staging.artifact, replace(manifest, notes=[*manifest.notes, *notes]))
 
-    reference = replace(reference, notes=reference.notes + unchecked)
-    records, sample = validate_artifact(staging.artifact, history, judge, reference, probes, progress)
-    validation = {"id": manifest.id, "source_latency": asdict(source_latency), "targets": records}
+    records, sample = validate_artifact(staging.artifact, history, evidence.judge, evidence.exam, progress)
+    source_latency = evidence.source_latency and asdict(evidence.source_latency)
+    validation = {"id": manifest.id, "source_latency": source_latency, "targets": records}
     report = render_report(manifest, validation)
     failed_report = staging.destination.with_name(f"{staging.destination.name}.failed.html")
     if any(record["status"] == "failed" for record in records.values()):
@@ -118,20 +123,12 @@ def _compile(file: RecipeFile, staging: Staging, progress: Progress) -> Compiled
 
     (staging.artifact / VALIDATION).write_bytes(to_json_bytes(validation))
     (staging.artifact / REPORT).write_bytes(report)
-    if recipe.gates.keep_sample:
-        (staging.artifact / SAMPLE).write_bytes(encode_sample(signature, sample))
+    if sample:
+        (staging.artifact / SAMPLE).write_bytes(sample)
     manifest = seal(staging.artifact, manifest)
     staging.commit()
     failed_report.unlink(missing_ok=True)
     return Compiled(staging.destination, manifest, validation)
-
-
-def _calibration_note(file: RecipeFile, calibration: Dataset | None) -> list[str]:
-    if calibration is None:
-        return []
-    if not weight_plan(file.recipe).reads_data:
-        return ["The calibration data was not used: only `quantize` with smooth, awq or gptq reads it"]
-    return [f"Calibrated on {calibration.description}", *calibration.notes]
 
 
 def _manifest(
@@ -139,13 +136,11 @@ def _manifest(
     staging: Staging,
     source: Source,
     history: History,
-    signature: Signature,
+    evidence: Evidence,
+    decoder: DecoderRecord | None,
     targets: dict[str, TargetRecord],
-    datasets: list[Dataset | None],
 ) -> Manifest:
-    sources = source.hashes | {
-        name: digest for data in datasets if data for name, digest in data.hashes.items()
-    }
+    hashes = [source.hashes, *evidence.data_hashes]
     versions = {
         "tensorsmith": VERSION,
         "onnx": metadata.version("onnx"),
@@ -154,7 +149,12 @@ def _manifest(
     logs = [step.applied.log for step in history.steps]
     # The hash passes over the order of keys, which matters among targets and among globs.
     ordered = [list(targets), json.dumps(file.resolved()["passes"])]
-    contents = [sorted(each.hashes.values()) for each in (source, *datasets) if each]
+    contents: list[object] = [sorted(each.values()) for each in hashes]
+    if decoder:
+        contents += [
+            asdict(decoder),
+            [hashlib.sha256(each).hexdigest() for each in source.text_files.values()],
+        ]
     return Manifest(
         id=hash_json([file.resolved(), ordered, contents, source.key, VERSION]),
         name=file.recipe.name,
@@ -162,18 +162,20 @@ def _manifest(
         recipe_location=list(
             Path(os.path.relpath(file.folder.resolve(), staging.destination), file.path.name).parts
         ),
-        sources=sources,
+        sources={name: digest for each in hashes for name, digest in each.items()},
         source={
             "framework": source.framework,
             "hashes": source.hashes,
             "weight_bytes": weight_bytes(history.exported),
+            "has_experts": any(map(experts.matches, history.last_lossless.graph)),
         },
         versions=versions | source.versions,
-        signature=signature,
+        signature=evidence.judge.signature,
         passes=[log.to_json() for log in logs],
-        lossy=history.model is not history.last_lossless,
+        lossy=evidence.judge.lossy,
         notes=source.notes,
         targets=targets,
+        decoder=decoder,
     )
 
 

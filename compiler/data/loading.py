@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from tensorsmith.compiler.recipe import RecipeFile
 
 CALIBRATION_ROWS = 512
+SHARED_CONTENT = "calibration and validation share a file's content, so the gates may flatter the result"
 
 
 @dataclass(frozen=True)
@@ -46,14 +47,13 @@ def load_datasets(
         file.resolve(written) if written else None for written in (data.calibration, data.validation)
     )
     if first and second:
-        with _reading(first):
+        with reading(first):
             if first.samefile(second):
                 return loader.load_parts(second)
     calibration = loader.load(first, validation=False) if first else None
     validation = loader.load(second, validation=True) if second else None
     if calibration and validation and set(calibration.hashes.values()) & set(validation.hashes.values()):
-        note = "calibration and validation share a file's content, so the gates may flatter the result"
-        validation = dataclasses.replace(validation, notes=[*validation.notes, note])
+        validation = dataclasses.replace(validation, notes=[*validation.notes, SHARED_CONTENT])
     return calibration, validation
 
 
@@ -63,11 +63,12 @@ def load_dataset(
     """Validation data from `path`, of at most `samples` rows or else the default for its form."""
     if samples is not None and samples < 1:
         raise DataError(f"cannot take {samples} rows of {path}. Ask for 1 or more")
+    return _Loader(signature, preprocessing, samples, name_from(path)).load(path, validation=True)
 
-    def name(file: Path) -> str:
-        return (path.resolve().name / file.relative_to(path)).as_posix()
 
-    return _Loader(signature, preprocessing, samples, name).load(path, validation=True)
+def name_from(path: Path) -> Callable[[Path], str]:
+    """Names `path` and the files below it without the folders above it."""
+    return lambda file: (path.resolve().name / file.relative_to(path)).as_posix()
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ class _Loader:
     name: Callable[[Path], str]
 
     def load(self, path: Path, *, validation: bool) -> Dataset:
-        with _reading(path):
+        with reading(path):
             pool, notes = open_pool(path, self.signature, self.preprocessing, labelled=validation)
             limit = self.samples or (pool.validation_rows if validation else CALIBRATION_ROWS)
             return self._dataset(path, pool, sampling.sample(pool.sizes, limit), notes, "")
@@ -121,7 +122,7 @@ class _Loader:
 
 
 @contextlib.contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def reading(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

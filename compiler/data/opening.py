@@ -18,7 +18,7 @@ from tensorsmith.signature import Signature
 if TYPE_CHECKING:
     from tensorsmith.compiler.export.source import Preprocessing
 
-_TEXT_SUFFIXES = (".txt", ".jsonl", ".csv", ".tsv", ".ndjson", ".json")
+TEXT_SUFFIXES = (".txt", ".jsonl", ".csv", ".tsv", ".ndjson", ".json")
 
 
 def open_pool(
@@ -26,17 +26,14 @@ def open_pool(
 ) -> tuple[Pool, list[str]]:
     """The pool, and notes on files that are no part of it. Labels are read only where `labelled`."""
     classes = Classes(preprocessing.labels)
-    if not path.is_dir() and not path.is_file():
-        raise DataError(
-            f"{path} {'is not a file or folder' if path.exists() else 'does not exist'}. Check the path"
-        )
-    if path.is_file() and path.suffix.lower() in _TEXT_SUFFIXES and preprocessing.texts:
+    check_exists(path)
+    if path.is_file() and path.suffix.lower() in TEXT_SUFFIXES and preprocessing.texts:
         # Text shares its decoding with recipes, whose import is too slow for commands that read only arrays.
         from tensorsmith.compiler.data.texts import TextPool
 
         return TextPool(path, signature, preprocessing.texts, classes, labelled=labelled), []
 
-    files = _list_files(path) if path.is_dir() else [path]
+    files = list_files(path) if path.is_dir() else [path]
     arrays = [
         file
         for file in files
@@ -55,13 +52,24 @@ def open_pool(
     else:
         found = "holds no data" if path.is_dir() else "is not a form of data"
         raise DataError(f"{path} {found} that this model takes. {_forms(signature, preprocessing)}")
-    others = sorted(set(files) - {*arrays, *images})
-    if not others:
-        return pool, []
-    return pool, [f"files of another kind were not used: {len(others):,}, such as {others[0].name}"]
+    return pool, unused_files(files, [*arrays, *images])
 
 
-def _list_files(folder: Path) -> list[Path]:
+def check_exists(path: Path) -> None:
+    if not path.is_dir() and not path.is_file():
+        raise DataError(
+            f"{path} {'is not a file or folder' if path.exists() else 'does not exist'}. Check the path"
+        )
+
+
+def unused_files(files: list[Path], used: list[Path]) -> list[str]:
+    others = sorted(set(files) - set(used))
+    return (
+        [f"files of another kind were not used: {len(others):,}, such as {others[0].name}"] if others else []
+    )
+
+
+def list_files(folder: Path) -> list[Path]:
     """Every file below `folder`, with part2 before part10."""
     files: list[Path] = []
     seen: set[Path] = set()

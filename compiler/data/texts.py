@@ -39,23 +39,14 @@ class TextPool(Pool):
         self._tokenize = tokenize
 
         records = read_records(path, classes)
-        kept = [row for row, text in enumerate(records.texts) if text]
-        if not kept:
-            raise DataError(f"{path} has no rows of text. Add at least one")
-        self._texts = [records.texts[row] for row in kept]
-        self._notes = records.notes
-        if len(kept) < len(records.texts):
-            self._notes.append(
-                f"rows without a text were skipped: {len(records.texts) - len(kept):,}, "
-                f"the first on line {records.lines[records.texts.index('')]}"
-            )
-        self.sizes = single_rows(len(kept))
+        self._texts, self._notes = records.texts, records.notes
+        self.sizes = single_rows(len(self._texts))
 
         self._labels: Array | None = None
-        labels = [records.labels[row] for row in kept]
+        labels = records.labels
         if labelled and any(labels):
             if classes.names or any(map(classes.knows, set(labels))):
-                self._labels = classes.read(labels, lambda row: f"{path}:{records.lines[kept[row]]}")
+                self._labels = classes.read(labels, lambda row: f"{path}:{records.lines[row]}")
             if self._labels is None:
                 self._notes.append("the labels were not used, because none of them is a class of the model")
 
@@ -76,7 +67,8 @@ class TextPool(Pool):
         return Taken(batches, labels, {self._path: hash_file(self._path)}, self._notes + notes)
 
 
-def read_records(path: Path, classes: Classes) -> Records:
+def read_text(path: Path) -> tuple[str, list[str]]:
+    """The file's text, and a note if its encoding was guessed."""
     if (size := path.stat().st_size) > MAX_BYTES:
         raise DataError(
             f"{path} is {format_bytes(size)}, over the limit of {format_bytes(MAX_BYTES)} for a text file. "
@@ -86,6 +78,13 @@ def read_records(path: Path, classes: Classes) -> Records:
         content, encoding = decode_text(path.read_bytes())
     except NotTextError as error:
         raise DataError(f"{path}:{error.line}: {error}") from None
+    guessed = encoding == GUESSED_ENCODING
+    return content, [f"the file is not UTF-8 and was read as {encoding}"] if guessed else []
+
+
+def read_records(path: Path, classes: Classes) -> Records:
+    """The rows that have a text, of which there is at least one."""
+    content, notes = read_text(path)
     suffix = path.suffix.lower()
     if suffix in (".jsonl", ".ndjson", ".json"):
         records = read_json_lines(path, content)
@@ -96,9 +95,16 @@ def read_records(path: Path, classes: Classes) -> Records:
         for line, text in enumerate(content.split("\n"), 1):
             if text.strip():
                 records.add(line, text)
-    if encoding == GUESSED_ENCODING:
-        records.notes.append(f"the file is not UTF-8 and was read as {encoding}")
-    return records
+    kept = Records(notes=records.notes + notes)
+    for row in zip(records.lines, records.texts, records.labels, strict=True):
+        if row[1]:
+            kept.add(*row)
+    if not kept.texts:
+        raise DataError(f"{path} has no rows of text. Add at least one")
+    if skipped := len(records.texts) - len(kept.texts):
+        first = records.lines[records.texts.index("")]
+        kept.notes.append(f"rows without a text were skipped: {skipped:,}, the first on line {first}")
+    return kept
 
 
 def _longest(signature: Signature) -> int:

@@ -7,9 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorsmith.artifact.manifest import Manifest
+from tensorsmith.decoder import LOGITS, DecoderRecord
 from tensorsmith.units import format_bytes, format_figure, format_ms
 
 Record = Mapping[str, Any]
+
+DECODED = f"{LOGITS} (decode)"
+"""The name of a decoder's step-by-step path among a record's outputs. Prefill goes by `logits`."""
 
 UNSTEADY = 20
 """A p99 this many times the p50 means that other work took the CPUs."""
@@ -17,6 +21,7 @@ UNSTEADY = 20
 FIGURE_TITLES = {
     "auc": "AUC",
     "accuracy": "Accuracy",
+    "perplexity": "Perplexity",
     "top1_agreement": "Top-1 agreement",
     "kl": "KL divergence",
     "cosine": "Cosine",
@@ -43,19 +48,24 @@ def summary(manifest: Manifest, validation: Record) -> Table:
             *(format_bytes(n) + _ratio(before, n, "smaller", "larger") for n in sizes),
         ]
     ]
-    for output in (spec.name for spec in manifest.signature.outputs):
+    outputs = [spec.name for spec in manifest.signature.outputs]
+    paths = {LOGITS: "prefill", DECODED: "decode"} if manifest.decoder else {}
+    for output in paths or outputs:
         figures = [record["figures"].get(output, {}) for record in records.values()]
         for name, title in FIGURE_TITLES.items():
             if any(name in each for each in figures):
                 source = next(
                     (_value(each[f"source_{name}"]) for each in figures if f"source_{name}" in each), ""
                 )
-                label = title if len(manifest.signature.outputs) == 1 else f"{title} ({output})"
+                label = f"{title} ({paths.get(output, output)})" if paths or len(outputs) > 1 else title
                 rows.append(
                     [label, source, *(_value(each[name]) if name in each else "" for each in figures)]
                 )
     for key in ("p50_ms", "p99_ms"):
-        row = [f"Latency {key[:3]}", format_ms(source_latency[key]) if source_latency else ""]
+        row = [
+            f"{'First token' if manifest.decoder else 'Latency'} {key[:3]}",
+            format_ms(source_latency[key]) if source_latency else "",
+        ]
         for latency in (record["latency"] for record in records.values()):
             gain = (
                 _ratio(source_latency[key], latency[key], "faster", "slower")
@@ -64,8 +74,28 @@ def summary(manifest: Manifest, validation: Record) -> Table:
             )
             row.append(format_ms(latency[key]) + gain if latency else "")
         rows.append(row)
+    if manifest.decoder:
+        rows += _decoder_rows(manifest.decoder, records)
     rows.append(["Validation", "", *(record["status"] for record in validation["targets"].values())])
     return Table(manifest.name, ["", f"Source ({manifest.source['framework']})", *records], rows)
+
+
+def _decoder_rows(decoder: DecoderRecord, records: Record) -> list[list[str]]:
+    timings = [record.get("generation") for record in records.values()]
+    rows = [
+        [
+            path.title(),
+            "",
+            *(f"{each[f'{path}_tokens_per_second']:,.0f} tokens/s" if each else "" for each in timings),
+        ]
+        for path in ("prefill", "decode")
+    ]
+    cache = "none"
+    if pool := decoder.pool:
+        tokens, size = pool.blocks * pool.block_size, format_bytes(pool.blocks * pool.block_bytes)
+        cache = f"{tokens:,} tokens in {pool.format} ({size})"
+    context = f"{decoder.context:,} tokens"
+    return [*rows, ["Context", "", *[context] * len(records)], ["KV pool", "", *[cache] * len(records)]]
 
 
 def gates(validation: Record) -> list[Table]:
@@ -152,9 +182,17 @@ def remarks(manifest: Manifest, validation: Record) -> list[str]:
     for record in first.values():
         data, machine, latency = record["data"], record["machine"], record["latency"]
         lines += [f"Validated on {data['description']}", *data["notes"]]
+        if decoded := data.get("decoded_tokens"):
+            lines.append(
+                f"Decode ran on {decoded:,} of the {data['tokens']:,} tokens. Its means are those of prefill, plus "
+                "the difference between the two on those tokens"
+            )
         if latency:
             where = f"{machine['cpu']}, {machine['threads']} thread{'s' * (machine['threads'] > 1)}"
-            lines.append(f"Latency is for a batch of {latency['rows']:,}, on {where}")
+            timed = f"Latency is for a batch of {latency['rows']:,}"
+            if timing := record.get("generation"):
+                timed += f", with prompts of {timing['prompt_tokens']:,} tokens and {timing['new_tokens']:,} new ones"
+            lines.append(f"{timed}, on {where}")
             if latency["p99_ms"] > UNSTEADY * latency["p50_ms"]:
                 lines.append("The timings vary widely, as on a busy machine, so do not rely on their ratios")
     for name, record in later.items():

@@ -2,46 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from tensorsmith.compiler.stages import History
-from tensorsmith.compiler.trial import trial_engine
 from tensorsmith.compiler.validation.blame import Blame
+from tensorsmith.compiler.validation.exam import Exam
 from tensorsmith.compiler.validation.gates import Judge
-from tensorsmith.compiler.validation.limits import check_limits
-from tensorsmith.compiler.validation.reference import Case, Probe, Reference
-from tensorsmith.compiler.validation.sample import choose_sample
 from tensorsmith.compiler.validation.target import validate_target
 from tensorsmith.progress import Progress
 
 
 def validate_artifact(
-    folder: Path,
-    history: History,
-    judge: Judge,
-    reference: Reference,
-    probes: Sequence[Probe],
-    progress: Progress,
-) -> tuple[dict[str, dict[str, Any]], list[Case]]:
-    """Each target's record, and the sample to keep."""
+    folder: Path, history: History, judge: Judge, exam: Exam[Any], progress: Progress
+) -> tuple[dict[str, dict[str, Any]], bytes | None]:
+    """Each target's record and, if all passed and the recipe keeps one, the sample."""
     at_limits: list[str] = []
-    if judge.lossy and probes:
+    if judge.lossy and exam.shapes():
         # Rounding would hide a small fault at these sizes, so the graph is checked from before it was rounded.
         with (
             progress.stage("Check the axes' limits"),
-            trial_engine(history.last_lossless, history.scratch) as engine,
+            exam.trial(history.last_lossless, history.scratch) as runner,
         ):
-            at_limits = check_limits(engine.run, probes, judge.gates.max_abs_error or 0.0)
+            at_limits = exam.check_limits(runner, judge.gates.max_abs_error or 0.0)
 
-    records, answers = {}, []
-    for target in history.recipe.targets:
-        outcome = validate_target(folder, target, judge, reference, progress, probes, at_limits)
+    records, passed = {}, {}
+    for target in map(str, history.recipe.targets):
+        outcome = validate_target(folder, target, judge, exam, progress, at_limits)
         if outcome.inaccurate:
             with progress.stage("Find what did the harm"):
-                outcome.record["diagnosis"] = Blame(history, judge, reference.cases, probes, target).explain()
-        records[str(target)] = outcome.record
-        answers.append(outcome.answers)
-    passed = all(record["status"] == "passed" for record in records.values())
-    return records, choose_sample(judge, reference.cases, answers) if passed else []
+                outcome.record["diagnosis"] = Blame(history, judge, exam, target).explain()
+        records[target] = outcome.record
+        if outcome.marked and outcome.record["status"] == "passed":
+            passed[target] = outcome.marked
+    if len(passed) < len(records) or not judge.gates.keep_sample:
+        return records, None
+    with progress.stage("Keep a sample"):
+        return records, exam.encode_sample(folder, judge, passed)

@@ -3,31 +3,34 @@
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from tensorsmith.compiler.recipe import GatesSection
 from tensorsmith.compiler.stages import History, Step
-from tensorsmith.compiler.trial import trial_engine
+from tensorsmith.compiler.validation.exam import Exam
 from tensorsmith.compiler.validation.gates import Judge
-from tensorsmith.compiler.validation.limits import check_limits
-from tensorsmith.compiler.validation.reference import Case, Probe
 from tensorsmith.errors import InputError, RunError
 from tensorsmith.passes.base import LossyPass, Stored
+from tensorsmith.passes.page_kv import PageKV
+from tensorsmith.progress import ignore
 
 MOST_CULPRITS = 3
-RANKING_BATCHES = 4
-"""Ranking layers by a smooth error takes little data. Whether the gates pass is always judged on all of it."""
 
 EXPORT_ADVICE = (
     "The export did the harm: before any pass, the graph already differs from the source. Look in forward() for "
     "randomness, state kept between calls, or Python branches on sizes or values, which tracing freezes. If the "
     "model is only ill-conditioned, name a wider `max_abs_error`"
 )
-
+PAGING_ADVICE = (
+    "The pass page_kv did the harm: the graph is sound without the pool, and wrong when it reads keys and values "
+    "back from it. Turn it off with `passes: {page_kv: false}`, and please report this model"
+)
+TOO_TIGHT = "The gate is tighter than float noise and fails without quantization too, so loosen it"
 
 Suspect = tuple[LossyPass, Stored]
 
@@ -36,25 +39,31 @@ Suspect = tuple[LossyPass, Stored]
 class Blame:
     history: History
     judge: Judge
-    cases: Sequence[Case]
-    probes: Sequence[Probe]
+    exam: Exam[Any]
     target: str
+    started: float = field(default_factory=time.monotonic)
 
     def explain(self) -> str:
         """Blames quantization if the graph before it is sound, and else the step after the last graph that is."""
-        if any(np.isnan(array).any() for case in self.cases for array in case.expected.values()):
+        if self.exam.source_gives_nan():
             return (
                 "No pass is at fault: the source gives NaN. Check its weights, or give it `data.validation`"
             )
-        unrounded = self.history.last_lossless
-        if unrounded is not self.history.model:
-            if self._passes(unrounded):
-                return self._among_suspects(reachable=True)
-            strict = Judge(GatesSection(), self.judge.signature, lossy=False)
-            if replace(self, judge=strict)._passes(unrounded):
-                return self._among_suspects(reachable=False)
+        unrounded, last = self.history.last_lossless, self.history.steps[-1]
+        paging = last.applied if isinstance(last.applied, PageKV) else None
+        quantized = any(isinstance(step.applied, LossyPass) for step in self.history.steps)
+        # A trial gives the graph from before paging a float32 pool.
+        if paging and self._passes(last.before, lossless=not quantized):
+            return _paging_advice(paging) if paging.format != "fp32" else PAGING_ADVICE
+        if quantized and self._passes(unrounded):
+            return self._among_suspects(reachable=True)
+        strict = replace(self, judge=Judge(GatesSection(), self.judge.signature, lossy=False))
+        if (quantized or paging) and strict._passes(unrounded):
+            return self._among_suspects(reachable=False) if quantized else TOO_TIGHT
+        if paging and strict._passes(unrounded, paged=False):
+            return PAGING_ADVICE
         for step in reversed(self.history.steps):
-            if not isinstance(step.applied, LossyPass) and self._passes(step.before):
+            if not isinstance(step.applied, LossyPass | PageKV) and self._passes(step.before):
                 spare = " Turn it off with `passes: {fuse: false}`." if step.applied.name == "fuse" else ""
                 return (
                     f"The pass {step.applied.name} did the harm, though it should only reorder float sums.{spare} "
@@ -62,13 +71,21 @@ class Blame:
                 )
         return EXPORT_ADVICE
 
+    def _out_of_time(self) -> bool:
+        return time.monotonic() - self.started > self.exam.search_seconds
+
     def _among_suspects(self, *, reachable: bool) -> str:
         """All lossy passes are searched together, since the last to run may only have tipped the balance."""
         suspects = [suspect for step in self.history.steps for suspect in _narrowed_by(step)]
         culprits: list[Suspect] = []
         cured = False
         while suspects and not cured and len(culprits) < (MOST_CULPRITS if reachable else 1):
-            culprits.append(self._worst(suspects))
+            worst = self._worst(suspects)
+            if len(worst) > 1:
+                if not culprits:
+                    return _group_advice(worst)
+                break
+            culprits += worst
             suspects.remove(culprits[-1])
             cured = reachable and (not suspects or self._passes(self._narrow(suspects), lossless=False))
 
@@ -90,17 +107,20 @@ class Blame:
                 "precision for the whole model too, or loosen the gate"
             )
         else:
-            outcome = "The gate is tighter than float noise and fails without quantization too, so loosen it"
+            outcome = TOO_TIGHT
         return ".\n".join([*lines, outcome])
 
-    def _worst(self, suspects: list[Suspect]) -> Suspect:
-        """Narrows a part of the suspects at a time and follows the part that does most harm."""
-        while len(suspects) > 1:
+    def _worst(self, suspects: list[Suspect]) -> list[Suspect]:
+        """Narrows a part of the suspects at a time and follows the part that does most harm, until one is left or
+        time is up. The first split is always made.
+        """
+        count = len(suspects)
+        while len(suspects) > 1 and (len(suspects) == count or not self._out_of_time()):
             size = 1 if len(suspects) <= 6 else -(-len(suspects) // 2)
             parts = [suspects[start : start + size] for start in range(0, len(suspects), size)]
             harm = [self._harm(self._narrow(part)) for part in parts]
             suspects = parts[harm.index(max(harm))]
-        return suspects[0]
+        return suspects[:]
 
     def _narrow(self, chosen: Sequence[Suspect]) -> ir.Model:
         """The graph with only `chosen` quantized."""
@@ -114,24 +134,37 @@ class Blame:
         return model
 
     def _harm(self, model: ir.Model) -> float:
-        cases = self.cases[:RANKING_BATCHES]
-        plain = Judge(GatesSection(), self.judge.signature, lossy=True)
         try:
-            with trial_engine(model, self.history.scratch, self.target) as engine:
-                judgement = plain.judge(cases, [engine.run(case.inputs) for case in cases])
+            with self.exam.trial(model, self.history.scratch, self.target) as runner:
+                return self.exam.harm(runner, self.judge)
         except (InputError, RunError):
             return math.inf
-        return judgement.harm(ignoring=self.judge.ungated())
 
-    def _passes(self, model: ir.Model, *, lossless: bool = True) -> bool:
+    def _passes(self, model: ir.Model, *, lossless: bool = True, paged: bool = True) -> bool:
+        """Ranking takes little data, but whether the gates pass is always judged on all of it."""
+        allowed = (self.judge.gates.max_abs_error or 0.0) if lossless else math.inf
         try:
-            with trial_engine(model, self.history.scratch, self.target) as engine:
-                answers = [engine.run(case.inputs) for case in self.cases]
-                allowed = (self.judge.gates.max_abs_error or 0.0) if lossless else math.inf
-                judgement = self.judge.judge(self.cases, answers)
-                return not judgement.failures and not check_limits(engine.run, self.probes, allowed)
+            with self.exam.trial(model, self.history.scratch, self.target, paged=paged) as runner:
+                judgement = self.exam.mark(runner, self.judge, ignore).judgement
+                return not judgement.failures and not self.exam.check_limits(runner, allowed)
         except (InputError, RunError):
             return False
+
+
+def _paging_advice(paging: PageKV) -> str:
+    wider = "fp32" if paging.format == "fp16" else "fp16"
+    return (
+        f"The pass page_kv did the harm, by keeping keys and values in {paging.format}. With them in fp32, the "
+        f"gates pass. Widen them with `page_kv: {{dtype: {wider}}}`"
+    )
+
+
+def _group_advice(group: Sequence[Suspect]) -> str:
+    passes = " or ".join(dict.fromkeys(applied.name for applied, _ in group))
+    return (
+        f"The pass {passes} did the harm, most of all among the {len(group)} weights from {group[0][1].name!r} to "
+        f"{group[-1][1].name!r}, where the search ran out of time. Give those a wider precision, or loosen the gate"
+    )
 
 
 def _narrowed_by(step: Step) -> list[Suspect]:

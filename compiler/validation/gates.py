@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from tensorsmith.compiler.recipe import GatesSection
 from tensorsmith.compiler.validation.measures import Measure, OutputPair, difference
@@ -25,9 +26,9 @@ LOSSLESS_INTEGER_AGREEMENT = 0.999
 """Not 1, since among many rows float noise decides some near tie in an argmax or a comparison."""
 
 
-def lossless_tolerance(expected: Array, peak: float) -> float:
+def lossless_tolerance(dtype: DTypeLike, peak: float) -> float:
     """What reordered float sums may change, for an output whose largest magnitude is `peak`."""
-    return (1e-2 if expected.dtype == np.float16 else 1e-4) * peak + 1e-6
+    return (1e-2 if np.dtype(dtype) == np.float16 else 1e-4) * peak + 1e-6
 
 
 @dataclass(frozen=True)
@@ -88,12 +89,19 @@ class Judge:
     signature: Signature
     lossy: bool
 
-    def check_recipe(self, has_labels: bool) -> None:
+    def check_recipe(self, has_labels: bool, *, decoder: bool = False) -> None:
         names = [spec.name for spec in self.signature.outputs]
         if self.gates.output is not None and self.gates.output not in names:
             problem = f"the model has no output {self.gates.output!r}. Its outputs are {', '.join(names)}"
             raise RecipeError(problem, key=("validate", "output"))
-        if self.gates.metric and not has_labels:
+        if self.gates.metric and decoder != (self.gates.metric == "perplexity"):
+            problem = (
+                f"metric {self.gates.metric} needs classes and labels, and this model is a decoder. Use perplexity"
+                if decoder
+                else "metric perplexity is for decoders, and this model is none. Use accuracy or auc"
+            )
+            raise RecipeError(problem, key=("validate", "metric"))
+        if self.gates.metric and not decoder and not has_labels:
             problem = (
                 f"metric {self.gates.metric} needs labels. Give `data.validation` with a `label` for each row"
             )
@@ -122,8 +130,16 @@ class Judge:
                 faults.append(f"{spec.name!r} is infinite in only one of the engine and the source")
             pair = OutputPair(expected, actual, spec.batch_axis)
             figures[spec.name] = self._figures(spec.name, pair, cases)
-            verdicts += self._verdicts(spec.name, pair, figures[spec.name])
+            verdicts += self.verdicts(spec.name, figures[spec.name], self._defaults(pair))
         return Judgement(verdicts, figures, faults)
+
+    def verdicts(
+        self, output: str, figures: dict[str, Measure], defaults: dict[str, float]
+    ) -> Iterator[Verdict]:
+        """By the recipe's gates or, where it names no accuracy gate, by `defaults`."""
+        is_default = not self._named()
+        for gate, limit in (defaults if is_default else self._named(output)).items():
+            yield Verdict(gate, output, limit, figures[gate.partition("_")[2]], is_default)
 
     def ungated(self) -> list[str]:
         """The outputs that no gate reads: the recipe's gates have replaced the defaults, and read others."""
@@ -147,11 +163,7 @@ class Judge:
 
     def _figures(self, name: str, pair: OutputPair, cases: Sequence[Case]) -> dict[str, Measure]:
         gates, scored = self.gates, name in self._scored()
-        figures = {
-            "abs_error": pair.max_abs_error(),
-            "cosine": pair.cosine(),
-            "relative_error": pair.relative_error(),
-        }
+        figures = pair.distances()
         if scored and (gates.max_kl is not None or name == "logits"):
             figures["kl"] = pair.kl()
         if not pair.is_float or (scored and (gates.min_top1_agreement is not None or name == "logits")):
@@ -166,19 +178,13 @@ class Judge:
             }
         return figures
 
-    def _verdicts(self, name: str, pair: OutputPair, figures: dict[str, Measure]) -> Iterator[Verdict]:
-        is_default = not self._named()
-        limits = self._defaults(pair) if is_default else self._named(name)
-        for gate, limit in limits.items():
-            yield Verdict(gate, name, limit, figures[gate.partition("_")[2]], is_default)
-
     def _defaults(self, pair: OutputPair) -> dict[str, float]:
         if not pair.is_float:
             return {
                 "min_top1_agreement": LOSSY_INTEGER_AGREEMENT if self.lossy else LOSSLESS_INTEGER_AGREEMENT
             }
         if not self.lossy:
-            return {"max_abs_error": lossless_tolerance(pair.expected[0], pair.peak)}
+            return {"max_abs_error": lossless_tolerance(pair.expected[0].dtype, pair.peak)}
         return {"min_cosine": LOSSY_COSINE, "max_relative_error": LOSSY_RELATIVE_ERROR}
 
 

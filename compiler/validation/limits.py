@@ -31,14 +31,14 @@ def check_limits(run: Run, probes: Sequence[Probe], allowed_error: float) -> lis
             failures.append(f"at {where}, {error}")
             continue
         for name, expected in probe.case.expected.items():
-            if problem := layout_mismatch(expected, answers[name]) or _too_far(
+            if problem := layout_mismatch(expected, answers[name]) or too_far(
                 expected, answers[name], allowed_error
             ):
                 failures.append(f"at {where}, {name!r} {problem}")
     return failures
 
 
-def _too_far(expected: Array, actual: Array, allowed_error: float) -> str | None:
+def too_far(expected: Array, actual: Array, allowed_error: float) -> str | None:
     if (
         expected.dtype.kind != "f"
         and (expected == actual).sum() >= LOSSLESS_INTEGER_AGREEMENT * expected.size
@@ -51,7 +51,9 @@ def _too_far(expected: Array, actual: Array, allowed_error: float) -> str | None
     if not math.isfinite(error):
         return "is NaN or infinite where the source is finite"
     peak = float(np.abs(wanted).max(initial=0))
-    tolerance = max(allowed_error, lossless_tolerance(expected, peak) if expected.dtype.kind == "f" else 0)
+    tolerance = max(
+        allowed_error, lossless_tolerance(expected.dtype, peak) if expected.dtype.kind == "f" else 0
+    )
     return (
         f"differs from the source by {error:.3g}, and the limit is {tolerance:.3g}"
         if error > tolerance

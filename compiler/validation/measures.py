@@ -6,6 +6,7 @@ confidence interval.
 
 from __future__ import annotations
 
+import abc
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -64,7 +65,57 @@ class Measure:
         return min(low, self.value), max(high, self.value)
 
 
-class OutputPair:
+def row_sums(expected: Array, actual: Array) -> Array:
+    """For each row: its size, largest error, squared error, and the sums of a, a², b² and ab."""
+    shape = (len(expected), math.prod(expected.shape[1:]))
+    a, b = expected.reshape(shape).astype(np.float64), actual.reshape(shape).astype(np.float64)
+    agreed = masked_in_both(a, b)
+    a[agreed] = b[agreed] = 0
+    with np.errstate(all="ignore"):
+        error = np.abs(a - b)
+        products = [np.einsum("ij,ij->i", x, y) for x, y in ((error, error), (a, a), (b, b), (a, b))]
+        return np.stack([(~agreed).sum(1), error.max(1, initial=0), products[0], a.sum(1), *products[1:]], 1)
+
+
+class Distances(abc.ABC):
+    """The measures that need no more of an output than its `row_sums`."""
+
+    rows: int
+
+    @property
+    @abc.abstractmethod
+    def _sums(self) -> Array: ...
+
+    def max_abs_error(self) -> Measure:
+        return Measure(lambda weights: self._sums[weights > 0, 1].max(initial=0), self.rows)
+
+    def cosine(self) -> Measure:
+        def of(weights: Array) -> float:
+            aa, bb, ab = weights @ self._sums[:, 4:]
+            return 1.0 if aa == bb == 0 else float(np.clip(ab / (np.sqrt(aa) * np.sqrt(bb) + TINY), -1, 1))
+
+        return Measure(of, self.rows)
+
+    def relative_error(self) -> Measure:
+        """RMS error over the source's standard deviation: unlike cosine, an offset common to all cannot hide it."""
+
+        def of(weights: Array) -> float:
+            count, _, squared_error, total, squares = weights @ self._sums[:, :5]
+            # An output that hardly varies is judged against a hundredth of its size.
+            spread = max(squares - total**2 / max(count, 1), 1e-4 * squares)
+            return float(np.sqrt(max(squared_error, 0) / (spread + TINY)))
+
+        return Measure(of, self.rows)
+
+    def distances(self) -> dict[str, Measure]:
+        return {
+            "abs_error": self.max_abs_error(),
+            "cosine": self.cosine(),
+            "relative_error": self.relative_error(),
+        }
+
+
+class OutputPair(Distances):
     """One output's batches from the source and from an engine, which have equal shapes."""
 
     def __init__(self, expected: Sequence[Array], actual: Sequence[Array], batch_axis: int | None) -> None:
@@ -89,46 +140,7 @@ class OutputPair:
 
     @cached_property
     def _sums(self) -> Array:
-        """For each row: its size, largest error, squared error, and the sums of a, a², b² and ab."""
-        sums = []
-        for expected, actual in zip(self.expected, self.actual, strict=True):
-            shape = (len(expected), math.prod(expected.shape[1:]))
-            a, b = expected.reshape(shape).astype(np.float64), actual.reshape(shape).astype(np.float64)
-            agreed = masked_in_both(a, b)
-            a[agreed] = b[agreed] = 0
-            with np.errstate(all="ignore"):
-                error = np.abs(a - b)
-                products = [np.einsum("ij,ij->i", x, y) for x, y in ((a, a), (b, b), (a, b))]
-                row = [
-                    (~agreed).sum(1),
-                    error.max(1, initial=0),
-                    np.square(error).sum(1),
-                    a.sum(1),
-                    *products,
-                ]
-            sums.append(np.stack(row, axis=1))
-        return np.concatenate(sums)
-
-    def max_abs_error(self) -> Measure:
-        return Measure(lambda weights: self._sums[weights > 0, 1].max(initial=0), self.rows)
-
-    def cosine(self) -> Measure:
-        def of(weights: Array) -> float:
-            aa, bb, ab = weights @ self._sums[:, 4:]
-            return 1.0 if aa == bb == 0 else float(np.clip(ab / (np.sqrt(aa) * np.sqrt(bb) + TINY), -1, 1))
-
-        return Measure(of, self.rows)
-
-    def relative_error(self) -> Measure:
-        """RMS error over the source's standard deviation: unlike cosine, an offset common to all cannot hide it."""
-
-        def of(weights: Array) -> float:
-            count, _, squared_error, total, squares = weights @ self._sums[:, :5]
-            # An output that hardly varies is judged against a hundredth of its size.
-            spread = max(squares - total**2 / max(count, 1), 1e-4 * squares)
-            return float(np.sqrt(squared_error / (spread + TINY)))
-
-        return Measure(of, self.rows)
+        return np.concatenate(list(map(row_sums, self.expected, self.actual)))
 
     def kl(self) -> Measure:
         def divergence(expected: Array, actual: Array) -> Array:

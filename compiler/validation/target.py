@@ -4,22 +4,19 @@ from __future__ import annotations
 
 import math
 import platform
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 import onnxruntime
 
+from tensorsmith.compiler.validation.exam import Exam, Marked
 from tensorsmith.compiler.validation.gates import Judge, figure
-from tensorsmith.compiler.validation.limits import check_limits
-from tensorsmith.compiler.validation.reference import Probe, Reference
-from tensorsmith.errors import InputError, ModelError, RunError
+from tensorsmith.errors import InputError, RunError
 from tensorsmith.progress import Progress
 from tensorsmith.runtime.engine import Engine, load
-from tensorsmith.runtime.timing import Latency, measure, timing_batches
-from tensorsmith.signature import Batch, Signature
 
 LATENCY_ADVICE = (
     "No layer is at fault for latency. Try `quantize` or `quantize_tables`, a smaller `opt` under `axes`, or "
@@ -30,7 +27,8 @@ LATENCY_ADVICE = (
 @dataclass(frozen=True)
 class Outcome:
     record: dict[str, Any]
-    answers: list[Batch]
+    marked: Marked | None
+    """None if the engine failed to run."""
     inaccurate: bool
     """Whether anything but latency failed."""
 
@@ -39,36 +37,33 @@ def validate_target(
     folder: Path,
     target: str,
     judge: Judge,
-    reference: Reference,
+    exam: Exam[Any],
     progress: Progress,
-    probes: Sequence[Probe] = (),
     known_failures: Sequence[str] = (),
 ) -> Outcome:
-    signature, limit_ms = judge.signature, judge.gates.max_latency_ms
+    limit_ms = judge.gates.max_latency_ms
     record: dict[str, Any] = {"gates": [], "figures": {}, "latency": None}
-    failures, answers = list(known_failures), []
+    failures, marked = list(known_failures), None
     with load(folder, target) as engine:
         try:
-            with progress.stage(f"Validate {target}", len(reference.cases)) as advance:
-                for case in reference.cases:
-                    answers.append(engine.run(case.inputs))
-                    advance(1)
+            with progress.stage(f"Validate {target}", 1) as advance:
+                marked = exam.mark(engine, judge, advance)
         except (InputError, RunError) as error:
             failures.append(f"the source runs on the validation inputs, but {error}")
         else:
-            judgement = judge.judge(reference.cases, answers)
+            judgement = marked.judgement
             allowed = math.inf if judge.lossy else judge.gates.max_abs_error or 0.0
-            failures += judgement.failures + check_limits(engine.run, probes, allowed)
-            with progress.stage(f"Time {target}"):
-                latency = time_at_opt(engine.run, signature, reference, thorough=limit_ms is not None)
-            record = {
-                "gates": [verdict.to_json() for verdict in judgement.verdicts],
-                "figures": {
-                    output: {name: figure(each) for name, each in measures.items()}
-                    for output, measures in judgement.figures.items()
-                },
-                "latency": asdict(latency),
+            failures += judgement.failures + exam.check_limits(engine, allowed)
+            record["gates"] = [verdict.to_json() for verdict in judgement.verdicts]
+            record["figures"] = {
+                output: {name: figure(each) for name, each in measures.items()}
+                for output, measures in judgement.figures.items()
             }
+            try:
+                with progress.stage(f"Time {target}"):
+                    record |= exam.time(engine, thorough=limit_ms is not None)
+            except RunError as error:
+                failures.append(f"while it was timed, {error}")
         machine = describe_machine(engine)
 
     inaccurate = bool(failures)
@@ -86,7 +81,7 @@ def validate_target(
             failures.append(
                 f"max_latency_ms: p99 is {timed['p99_ms']:.3g} ms, and the limit is {limit_ms:g} ms"
             )
-    rows = sum(signature.count_rows(case.inputs) for case in reference.cases)
+    data = exam.data()
     ungated = [
         f"No gate reads the output {name!r}. Add `min_cosine` or `max_abs_error`, which read every output"
         for name in judge.ungated()
@@ -95,31 +90,13 @@ def validate_target(
         "status": "failed" if failures else "passed",
         "failures": failures,
         "diagnosis": LATENCY_ADVICE if failures and not inaccurate else None,
-        "data": {
-            "description": reference.description,
-            "rows": rows,
-            "synthetic": reference.synthetic,
-            "notes": reference.notes + ungated,
-        },
+        "data": data | {"notes": data["notes"] + ungated},
         **record,
-        "shapes": [probe.sizes for probe in probes],
+        "shapes": exam.shapes(),
         "machine": machine,
         "date": datetime.now(UTC).isoformat(timespec="seconds"),
     }
-    return Outcome(record, answers, inaccurate)
-
-
-def time_at_opt(
-    run: Callable[[Batch], object], signature: Signature, reference: Reference, *, thorough: bool = False
-) -> Latency:
-    """On synthetic inputs at the `opt` shapes or, for a model that refuses those, on a batch of its data."""
-    batches = timing_batches(signature)
-    seconds, most_runs = (5.0, 2000) if thorough else (1.0, 300)
-    try:
-        return measure(run, batches, signature.count_rows(batches[0]), seconds=seconds, most_runs=most_runs)
-    except (InputError, ModelError, RunError):
-        batch = reference.cases[0].inputs
-        return measure(run, [batch], signature.count_rows(batch), seconds=seconds, most_runs=most_runs)
+    return Outcome(record, marked, inaccurate)
 
 
 def describe_machine(engine: Engine) -> dict[str, Any]:

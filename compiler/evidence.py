@@ -1,0 +1,96 @@
+"""All that the compiler takes from a source while it is open, for a model that runs batches and for a decoder."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tensorsmith.compiler.data import load_datasets
+from tensorsmith.compiler.data.windows import Author, generate_windows, load_windows, synthetic_windows
+from tensorsmith.compiler.export.source import Source
+from tensorsmith.compiler.interface import describe, describe_decoder
+from tensorsmith.compiler.recipe import GENERATED, RecipeFile
+from tensorsmith.compiler.stages import History, is_lossy
+from tensorsmith.compiler.trial import trial_decoder
+from tensorsmith.compiler.validation import reference
+from tensorsmith.compiler.validation.batches import BatchExam
+from tensorsmith.compiler.validation.decoder import limits
+from tensorsmith.compiler.validation.decoder.exam import DecoderExam
+from tensorsmith.compiler.validation.decoder.passages import record_reading
+from tensorsmith.compiler.validation.exam import Exam
+from tensorsmith.compiler.validation.gates import Judge
+from tensorsmith.decoder import DecoderRecord
+from tensorsmith.dialect import causal_attention, experts
+from tensorsmith.errors import RecipeError
+from tensorsmith.progress import Progress
+from tensorsmith.runtime.timing import Latency
+from tensorsmith.signature import Batch
+
+
+@dataclass(frozen=True)
+class Calibration:
+    batches: list[Batch]
+    """Feeds of the graph from before quantization."""
+    description: str
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class Evidence:
+    judge: Judge
+    exam: Exam[Any]
+    calibration: Callable[[], Calibration] | None
+    """It needs no source, and may be slow."""
+    data_hashes: list[dict[str, str]]
+    source_latency: Latency | None = None
+
+
+def gather_for_batches(file: RecipeFile, source: Source, history: History, progress: Progress) -> Evidence:
+    recipe = file.recipe
+    if recipe.data.calibration == GENERATED:
+        raise RecipeError(
+            "only a decoder can write its own calibration text, and this model is none. Name a file of inputs",
+            key=("data", "calibration"),
+        )
+    signature = describe(history.model, source, recipe.axes)
+    calibration, data = load_datasets(file, signature, source.preprocessing)
+    judge = Judge(recipe.gates, signature, is_lossy(recipe))
+    judge.check_recipe(has_labels=bool(data and data.labels))
+    answers = reference.record_answers(source, signature, data, progress)
+    probes, unchecked = reference.record_probes(source, signature, recipe.axes, progress)
+    exam = BatchExam(signature, replace(answers, notes=answers.notes + unchecked), probes)
+    with progress.stage(f"Time {source.framework}"), source.runner() as run:
+        latency = exam.time_at_opt(run)
+
+    given = calibration and Calibration(calibration.batches, calibration.description, calibration.notes)
+    hashes = [each.hashes for each in (calibration, data) if each]
+    return Evidence(judge, exam, (lambda: given) if given else None, hashes, latency)
+
+
+def gather_for_decoder(
+    file: RecipeFile, source: Source, record: DecoderRecord, history: History, progress: Progress
+) -> Evidence:
+    """The source is not timed: it runs without a cache and gives every token's logits, so a ratio would flatter."""
+    recipe, unrounded, scratch = file.recipe, history.model, history.scratch
+    signature = describe_decoder(record, source, recipe.axes)
+    judge = Judge(recipe.gates, signature, is_lossy(recipe))
+    judge.check_recipe(has_labels=False, decoder=True)
+    calibration, data = load_windows(file, record, source.text_files)
+    author = Author(lambda: trial_decoder(unrounded, record, scratch), source.key, record, source.text_files)
+    reading = record_reading(
+        source, data or synthetic_windows(author, progress, lossy=judge.lossy), scratch, progress
+    )
+    spans = [
+        causal_attention.read(node).shape.window for node in unrounded.graph if causal_attention.matches(node)
+    ]
+    probes, unchecked = limits.record_probes(source, signature, record, spans, recipe.axes, progress)
+    routed = any(map(experts.matches, unrounded.graph))
+    exam = DecoderExam(signature, record, routed, replace(reading, notes=reading.notes + unchecked), probes)
+
+    def steps() -> Calibration:
+        windows = calibration or generate_windows(author, recipe.data.samples, progress)
+        return Calibration(windows.steps(), windows.description, windows.notes)
+
+    hashes = [each.hashes for each in (calibration, data) if each]
+    return Evidence(judge, exam, steps if recipe.data.calibration else None, hashes)
