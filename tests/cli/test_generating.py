@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 import tensorsmith
+from tensorsmith.artifact.manifest import read_manifest
 from tensorsmith.runtime.decoding import Stream
 
 
@@ -44,6 +46,16 @@ def test_chat_ids_and_log_probabilities(command, tiny):
         pytest.approx(done.logprobs[-1], abs=1e-3),
         4,
     )
+
+
+def test_a_model_without_a_tokenizer_takes_and_prints_ids(command, tiny, tmp_path):
+    folder, engine = tiny
+    manifest = read_manifest(bare := shutil.copytree(folder, tmp_path / "bare"))
+    manifest.decoder.text_files.clear()
+    (bare / "manifest.json").write_text(json.dumps(manifest.to_json()))
+    (done,) = engine.generate([7, 8], 4)
+    assert command("generate", bare, "7,8", "--ids", "-n", 4).out == " ".join(map(str, done.token_ids)) + "\n"
+    assert "Pass --ids" in command("generate", bare, "7,8", status=2).err
 
 
 def test_mistakes_print_no_text(command, tiny, artifact):

@@ -64,6 +64,14 @@ def test_logits_and_padded_batches_are_the_sources(compiled_decoder, target):
         assert engine.run({"input_ids": ids[:0]})["logits"].shape == (0, 5, VOCABULARY)
 
 
+def test_a_seed_gives_the_same_tokens_alone_and_in_a_crowded_pool(compiled_decoder):
+    options = {"temperature": 1.1, "top_p": 0.95, "seed": 4, "ignore_eos": True}
+    with tensorsmith.load(compiled_decoder[1], threads=1) as engine:
+        together = engine.generate(PROMPTS, 40, **options)
+        assert engine.stats()["preemptions"]
+        assert together == [engine.generate(prompt, 40, **options)[0] for prompt in PROMPTS]
+
+
 def test_the_end_token_ends_a_sequence_and_is_not_kept(compiled_decoder):
     model, artifact = compiled_decoder
     end = source_greedy(model, PROMPTS[1], 9)[-1]
