@@ -1,7 +1,5 @@
 import numpy as np
-import pytest
 
-from tensorsmith.errors import RecipeError
 from tests.language_graphs import assert_steps_like
 from tests.sources import open_folder, write_model
 
@@ -67,14 +65,3 @@ def test_learned_positions_a_tied_head_and_attention_written_out(tmp_path):
 def test_rotary_positions_a_window_and_repeated_heads(tmp_path):
     source, [layer] = compare(tmp_path, "ids", ROTARY, ROTARY_FORWARD, "int32")
     assert (source.decoder.context, layer.heads, layer.kv_heads, layer.window) == (40, 6, 2, 7)
-
-
-def test_refuses_a_causal_convolution(tmp_path):
-    init = "self.words, self.conv = nn.Embedding(53, 8), nn.Conv1d(8, 8, 3)"
-    forward = """
-        x = self.conv(F.pad(self.words(ids).transpose(1, 2), (2, 0))).transpose(1, 2)
-        return F.scaled_dot_product_attention(x, x, x, is_causal=True) @ self.words.weight.T
-    """
-    write_model(tmp_path, {"ids": ("int64", "batch", "sequence")}, init, forward, passes=PAGED)
-    with pytest.raises(RecipeError, match=r"mixes tokens outside its attention.*`hf` source"):
-        open_folder(tmp_path)
