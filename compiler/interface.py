@@ -41,16 +41,18 @@ def describe(model: ir.Model, source: Source, limits: Mapping[str, AxisSection])
 
 def describe_decoder(record: DecoderRecord, source: Source, limits: Mapping[str, AxisSection]) -> Signature:
     """What `run` takes and gives. The pool caps the sizes at which a decoder is validated and timed."""
-    for name in limits.keys() - DECODER_AXES.keys():
+    written = {source.axis_names.get(name, name): name for name in limits}
+    if unknown := next((written[name] for name in written if name not in DECODER_AXES), None):
         raise RecipeError(
-            f"a decoder has no axis {name!r}. Its axes are batch and sequence", key=("axes", name)
+            f"a decoder has no axis {unknown!r}. Its axes are batch and sequence", key=("axes", unknown)
         )
+    limits = {name: limits[own] for name, own in written.items()}
     for field, size in limits.get("sequence", AxisSection()).model_dump(exclude_none=True).items():
         if size > record.context:
             why = f", since {record.context_reason}" if record.context_reason else ""
             raise RecipeError(
                 f"the model's context is {record.context} tokens, not {size}{why}. Use {record.context} or fewer",
-                key=("axes", "sequence", field),
+                key=("axes", written["sequence"], field),
             )
     batch, sequence = (
         _fill(limits.get(name, AxisSection()), source.default_axes.get(name, default))

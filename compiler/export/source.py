@@ -51,6 +51,8 @@ class Source(abc.ABC):
     and `run` takes `input_ids` of `[batch, sequence]` alone and gives `logits` for every token."""
     text_files: Mapping[str, bytes] = MappingProxyType({})
     """The contents of `decoder.text_files`."""
+    axis_names: Mapping[str, str] = MappingProxyType({})
+    """Which of a decoder's axes, `batch` or `sequence`, each of the model's own names stands for."""
 
     @abc.abstractmethod
     def export(self) -> ir.Model:

@@ -37,8 +37,6 @@ class DecoderSource(Source):
     """The model is rewritten as it is opened, since its vocabulary and its context are found on the way."""
 
     decoder: DecoderRecord
-    axis_names: dict[str, str]
-    """What a decoder calls each dynamic axis of the model's ids: `batch` or `sequence`."""
 
     def __init__(self, inner: Source, file: RecipeFile, progress: Progress) -> None:
         self._inner, path = inner, file.recipe.model.onnx

@@ -3,6 +3,7 @@ import onnxruntime
 import pytest
 
 import tensorsmith
+from tensorsmith.artifact.manifest import read_manifest
 from tensorsmith.compiler.validation.again import validate_again
 from tensorsmith.errors import RecipeError
 from tensorsmith.progress import Progress
@@ -16,7 +17,10 @@ def windowed(g, q, k, v):
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = Language().save(
-        tmp_path_factory.mktemp("paged"), mix=windowed, passes={"page_kv": {"block_size": 4}}
+        tmp_path_factory.mktemp("paged"),
+        mix=windowed,
+        passes={"page_kv": {"block_size": 4}},
+        axes={"t": {"opt": 9}},
     )
     tensorsmith.compile(folder / "recipe.yaml", folder / "artifact")
     return folder
@@ -45,3 +49,7 @@ def test_a_refusal_names_the_recipes_line(tmp_path):
     Language().save(tmp_path, mix=lambda g, q, k, v: g.attend(q, k, v))
     with pytest.raises(RecipeError, match=r"recipe\.yaml.*4.*is bidirectional"):
         tensorsmith.compile(tmp_path / "recipe.yaml", tmp_path / "artifact")
+
+
+def test_limits_go_by_the_models_own_axis_names(folder):
+    assert read_manifest(folder / "artifact").signature.axes["sequence"].opt == 9
