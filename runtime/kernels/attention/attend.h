@@ -24,22 +24,31 @@ class Attender {
         memory_(memory) {}
 
   void run() const {
-    begin();
     const int64_t first = job_.first_seen(position_), end = position_ + task_.count;
     const int64_t* table = job_.table(task_.first);
     const bool staged = Scratch::staged(job_, V::kLanes);
     Keys tiles[2];
     Keys *tile = tiles, *next = tiles + 1;
-    tile->place(first - first % kTileKeys, first, end);
+    place_first(*tile, task_);
     // Every pointer is given a value, since all may be prefetched.
-    for (Keys& each : tiles) std::fill_n(each.values, kTileKeys, job_.codes.data);
+    for (Keys& each : tiles) {
+      std::fill_n(each.keys, Keys::kVectors, job_.codes.data);
+      std::fill_n(each.values, kTileKeys, job_.codes.data);
+    }
     if (!staged) tile->locate(job_, table, task_.kv_head);
-    for (; tile->start < end; std::swap(tile, next)) {
+    begin();
+    for (bool more = true; more; std::swap(tile, next)) {
       next->place(tile->start + kTileKeys, first, end);
+      more = next->start < end;
       if (staged) {
         tile->copy(job_, table, task_.kv_head, reinterpret_cast<uint8_t*>(memory_ + at_.stage));
       } else {
-        if (next->start < end) next->locate(job_, table, task_.kv_head);
+        if (more) {
+          next->locate(job_, table, task_.kv_head);
+        } else if (const Task* following = task_.following) {
+          place_first(*next, *following);
+          next->locate(job_, job_.table(following->first), following->kv_head);
+        }
         tile->read_scales(job_);
       }
       add_tile(*tile, *next);
@@ -58,6 +67,11 @@ class Attender {
   struct Range {
     int64_t first, last;
   };
+
+  void place_first(Keys& tile, const Task& task) const {
+    const int64_t position = job_.positions[task.first], first = job_.first_seen(position);
+    tile.place(first - first % kTileKeys, first, position + task.count);
+  }
 
   void begin() const {
     std::fill(memory_ + at_.mixed, memory_ + at_.peaks, 0.0f);
@@ -109,10 +123,10 @@ class Attender {
     if (any.first >= any.last) return;
     alignas(kCacheLine) float weights[kCount * kTileKeys];
     constexpr int64_t kKeys = kSpan * kLanes;
-    // Scoring fetches this tile's values, and mixing fetches the next tile's keys.
     for (int64_t key = any.first - any.first % kKeys; key < any.last; key += kKeys) {
       score<V, kFormat, kCount>(memory_ + at_.queries + row * job_.head_size, job_.head_size,
-                                tile.keys + key / kLanes, tile.key_stride, job_.key_bytes(), weights + key);
+                                tile.keys + key / kLanes, tile.key_stride, next.keys + key / kLanes,
+                                weights + key);
     }
 
     float fades[kCount];
@@ -123,7 +137,7 @@ class Attender {
       weigh<kCount, true>(tile, row, any, seen, weights, fades);
     }
 
-    const Terms terms{weights, fades, tile.values, any.first, any.last, next.values, job_.key_bytes()};
+    const Terms terms{weights, fades, tile.values, any.first, any.last, next.values};
     const int64_t width = at_.padded_values;
     float* mixed = memory_ + at_.mixed + row * width;
     int64_t column = 0;

@@ -45,7 +45,7 @@ struct Codes {
   // Each lane's low bytes are the code of `x / scale`.
   static TENSORSMITH_INLINE Ints encode(Floats x, float scale) {
     if constexpr (kFormat == Format::kFp32) return (Ints)x;
-    x = x / scale;
+    if (scale != 1) x = x / scale;
     // The scale keeps a NaN. In a code it would also reach the tokens that give this one no weight.
     x = x == x ? x : Floats{};
     if constexpr (kFormat == Format::kInt8) return (Ints)(x + kRounder);

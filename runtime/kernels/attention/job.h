@@ -62,6 +62,8 @@ struct Job : Layer {
 // Adjacent tokens of one sequence, with the query heads that read one head of keys and values.
 struct Task {
   int64_t first, count, kv_head;
+  // The task that the same thread is likely to run next, if any. Its first keys are prefetched.
+  const Task* following;
 };
 
 // Where a task keeps things in its scratch memory, in floats. A row is one query head of one token.

@@ -21,9 +21,13 @@ void for_heads(const ort::Call& call, const Job& job, const std::vector<Task>& p
   const auto count = static_cast<int64_t>(pieces.size());
   std::atomic<bool> starved{false};
   // A thread tends to get neighbouring tasks, so those share a head's keys and values.
+  const auto task_at = [&](int64_t index) {
+    return Task{pieces[index % count].first, pieces[index % count].count, index / count, nullptr};
+  };
   call.for_each(count * job.kv_heads, shared, [&](int64_t index) {
-    Task task = pieces[index % count];
-    task.kv_head = index / count;
+    Task task = task_at(index);
+    const Task following = task_at(index + 1);
+    if (following.kv_head < job.kv_heads) task.following = &following;
     alignas(kCacheLine) float stack[kStackFloats];
     if (floats <= kStackFloats) return kernel(job, task, stack);
     try {
@@ -57,7 +61,7 @@ void Operator::run(const ort::Call& call) const {
            job.positions[last] % task_tokens_ != 0) {
       ++last;
     }
-    pieces.push_back({first, last - first, 0});
+    pieces.push_back({first, last - first, 0, nullptr});
     longest = std::max(longest, last - first);
     const int64_t keys = job.positions[last - 1] + 1 - job.first_seen(job.positions[first]);
     work += ((last - first) * job.group() + kReadingRows) * keys;

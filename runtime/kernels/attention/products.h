@@ -25,16 +25,15 @@ TENSORSMITH_INLINE void add_term(typename V::Floats (&sums)[kCount][kVectors], c
   }
 }
 
-// The scores of `kCount` queries against `kSpan` vectors of keys. It prefetches what lies
-// `ahead` bytes after those keys.
+// The scores of `kCount` queries against `kSpan` vectors of keys. It prefetches `next_keys`.
 template <class V, Format kFormat, int kCount>
 __attribute__((noinline)) void score(const float* queries, int64_t size, const uint8_t* const* keys,
-                                     int64_t key_stride, int64_t ahead, float* scores) {
+                                     int64_t key_stride, const uint8_t* const* next_keys, float* scores) {
   const uint8_t* const from[kSpan] = {keys[0], keys[1], keys[2], keys[3]};
   typename V::Floats sums[kCount][kSpan] = {};
   for (int64_t channel = 0, offset = 0; channel < size; ++channel, offset += key_stride) {
     // A usual block is 16 keys, and a channel of it at most one cache line.
-    for (int v = 0; v < kSpan; v += 16 / V::kLanes) prefetch(from[v], offset + ahead);
+    for (int v = 0; v < kSpan; v += 16 / V::kLanes) prefetch(next_keys[v], offset);
     add_term<V, kFormat>(sums, queries + channel, size, from, offset);
   }
   TENSORSMITH_UNROLL
@@ -50,9 +49,7 @@ struct Terms {
   const float* fades;    // [rows]: what the sums so far are multiplied by.
   const uint8_t* const* values;
   int64_t first, last;
-  // What lies `behind` bytes before each of these is prefetched.
-  const uint8_t* const* next_values;
-  int64_t behind;
+  const uint8_t* const* next_values;  // To prefetch.
 };
 
 // Adds weighted values to `kVectors` vectors of each row of `mixed`, from channel `column` on.
@@ -70,7 +67,7 @@ __attribute__((noinline)) void mix(const Terms& terms, int64_t column, float* mi
   }
   for (int64_t key = terms.first; key < terms.last; ++key) {
     for (int64_t line = 0; line < kVectors * V::kLanes * kBytes; line += kCacheLine) {
-      prefetch(terms.next_values[key], column * kBytes + line - terms.behind);
+      prefetch(terms.next_values[key], column * kBytes + line);
     }
     const uint8_t* from[kVectors];
     TENSORSMITH_UNROLL

@@ -24,13 +24,19 @@ TENSORSMITH_INLINE void store_head(const float* x, int64_t size, uint8_t* codes,
     }
     scale = C::store_scale(scale_to, largest_lane<V>(largest), sum_of_lanes<V>(poison));
   }
-  for (int64_t i = 0; i < size; i += V::kLanes) {
-    int32_t lanes[V::kLanes];
-    store(lanes, C::encode(load_up_to<Floats>(x + i, size - i), scale));
-    const int64_t count = std::min<int64_t>(V::kLanes, size - i);
-    for (int64_t lane = 0; lane < count; ++lane) {
-      std::memcpy(codes + (i + lane) * stride * C::kBytes, lanes + lane, C::kBytes);
+  using Code =
+      std::conditional_t<C::kBytes == 4, int32_t, std::conditional_t<C::kBytes == 2, int16_t, int8_t>>;
+  // Encoding a run before placing it lets both loops be plain ones, which the compiler vectorizes or unrolls.
+  constexpr int64_t kRun = 64;
+  for (int64_t first = 0; first < size; first += kRun) {
+    const int64_t count = std::min(kRun, size - first);
+    int32_t run[kRun];
+    for (int64_t i = 0; i < count; i += V::kLanes) {
+      store(run + i, C::encode(load_up_to<Floats>(x + first + i, count - i), scale));
     }
+    Code* to = reinterpret_cast<Code*>(codes) + first * stride;
+    TENSORSMITH_UNROLL
+    for (int64_t i = 0; i < count; ++i) to[i * stride] = static_cast<Code>(run[i]);
   }
 }
 

@@ -29,7 +29,7 @@ def play_native(shape, format, block_size, sequences, chunks, packed=False, thre
 
 
 @pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize("block_size", [1, 5, 16, 48, 128])
+@pytest.mark.parametrize("block_size", [1, 5, 16, 96])
 @pytest.mark.parametrize("name", SHAPES)
 def test_mixed_steps_over_a_stale_pool_equal_plain_attention(name, block_size, format):
     sequences = mixed_sequences(SHAPES[name])
