@@ -52,10 +52,10 @@ class Blame:
         unrounded, last = self.history.last_lossless, self.history.steps[-1]
         paging = last.applied if isinstance(last.applied, PageKV) else None
         quantized = any(isinstance(step.applied, LossyPass) for step in self.history.steps)
-        # A trial gives the graph from before paging a float32 pool.
-        if paging and self._passes(last.before, lossless=not quantized):
-            return _paging_advice(paging) if paging.format != "fp32" else PAGING_ADVICE
-        if quantized and self._passes(unrounded):
+        if (quantized or paging) and self._passes(unrounded):
+            # A trial gives the graph from before paging a float32 pool.
+            if paging and (not quantized or self._passes(last.before, lossless=False)):
+                return _paging_advice(paging) if paging.format != "fp32" else PAGING_ADVICE
             return self._among_suspects(reachable=True)
         strict = replace(self, judge=Judge(GatesSection(), self.judge.signature, lossy=False))
         if (quantized or paging) and strict._passes(unrounded):
@@ -120,7 +120,7 @@ class Blame:
             parts = [suspects[start : start + size] for start in range(0, len(suspects), size)]
             harm = [self._harm(self._narrow(part)) for part in parts]
             suspects = parts[harm.index(max(harm))]
-        return suspects[:]
+        return suspects
 
     def _narrow(self, chosen: Sequence[Suspect]) -> ir.Model:
         """The graph with only `chosen` quantized."""

@@ -25,7 +25,7 @@ from tensorsmith.version import VERSION
 WIDTH = 256
 """Shorter than a file's windows: a sampled text keeps to its subject, so more starts give more variety."""
 AT_ONCE = 32
-SYNTHETIC_TOKENS = 2048
+SYNTHETIC_WINDOWS = 8
 CALIBRATION_SEED, VALIDATION_SEED = 0, 1
 NO_DATA = "since the recipe has no validation data"
 
@@ -56,7 +56,7 @@ def generate_windows(author: Author, samples: int | None, progress: Progress) ->
 
 def synthetic_windows(author: Author, progress: Progress, *, lossy: bool) -> Windows:
     """Validation data where there is none. Random ids show a wrong graph, but not how rounding treats text."""
-    count = -(-min(SYNTHETIC_TOKENS, validation_tokens(author.record)) // author.width)
+    count = min(SYNTHETIC_WINDOWS, -(-validation_tokens(author.record) // author.width))
     notes = []
     if lossy:
         try:
