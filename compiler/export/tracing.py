@@ -17,6 +17,7 @@ from torch.export._patches import (
 from tensorsmith.compiler.export.attention import translate_attention
 from tensorsmith.compiler.export.bounds import Bounds
 from tensorsmith.compiler.export.calling import Caller
+from tensorsmith.compiler.export.complex_axes import UnsqueezeAsReal
 from tensorsmith.compiler.export.example import Example, Limits
 from tensorsmith.compiler.export.failures import explain_export
 from tensorsmith.compiler.export.lookups import MarkLookups
@@ -29,7 +30,7 @@ from tensorsmith.signature import TensorSpec
 
 class _MarkingCaller(Caller):
     def forward(self, inputs: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
-        with MarkLookups(), ReduceWholeWindows():
+        with MarkLookups(), ReduceWholeWindows(), UnsqueezeAsReal():
             return super().forward(inputs)
 
 

@@ -24,7 +24,9 @@ CROWD = 24
 
 def check_independence(model: Any, seen: Observation, context: int) -> None:
     mixer = _find_mixer(model, seen)
-    if mixer is not None or not seen.layers:
+    if not seen.layers and mixer in (None, model):
+        raise refusal(model, None, "has no layer that uses transformers' attention interface")
+    if mixer is not None:
         raise refusal(model, mixer, _kind_of_mixing(mixer))
     count = len(seen.ids)
     places = torch.arange(count)
@@ -112,9 +114,9 @@ def _find_mixer(model: Any, seen: Observation) -> torch.nn.Module | None:
     return next(iter(spreading), model) if any(spread([logits])) else None
 
 
-def _kind_of_mixing(module: torch.nn.Module | None) -> str:
+def _kind_of_mixing(module: torch.nn.Module) -> str:
     name = type(module).__name__.lower()
-    if module is None or "attention" not in name or "linear" in name or "lightning" in name:
+    if "attention" not in name or "linear" in name or "lightning" in name:
         return "mixes tokens outside attention, as recurrent, convolutional and state-space layers do"
     extras = [EXTRAS[each] for each in inspect.signature(module.forward).parameters if each in EXTRAS]
     if extras:

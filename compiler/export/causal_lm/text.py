@@ -55,7 +55,7 @@ def special_tokens(tokenizer: Any) -> dict[str, str]:
 
 def token_ids(name: str, model: Any, tokenizer: Any, vocabulary: int) -> list[int]:
     """Those that the generation config, the config and the tokenizer give as `name`, in that order."""
-    found: list[int] = []
+    found: list[object] = []
     for holder in (getattr(model, "generation_config", None), model.config.get_text_config(), tokenizer):
         stated = getattr(holder, name, None)
         found += stated if isinstance(stated, list | tuple) else [stated]
