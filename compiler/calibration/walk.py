@@ -75,7 +75,7 @@ class Walk:
 
     def _install_encoded(self, segment: ir.Model) -> None:
         build = Builder(segment.graph)
-        for layer in find_layers(segment, from_onnx=True):
+        for layer in find_layers(segment.graph, from_onnx=True):
             if encoded := self._results.get(layer.key):
                 install(build, layer, self._choices[layer.key], encoded)
 

@@ -36,7 +36,7 @@ class Quantize(LossyPass):
 
     def check_names(self, model: ir.Model) -> None:
         names = dict.fromkeys(
-            module for layer in find_layers(model, self.from_onnx) for module in layer.modules
+            module for layer in find_layers(model.graph, self.from_onnx) for module in layer.modules
         )
         naming.require_matches(self.plan.skip, list(names), "layer", (*KEY, "skip"))
         naming.require_matches(self.plan.layers, list(names), "layer", (*KEY, "layers"))
@@ -47,7 +47,7 @@ class Quantize(LossyPass):
 
     def tied_precisions(self, model: ir.Model) -> dict[ir.Value, WeightFormat]:
         """The precision that it would give each weight that is also a table."""
-        if not any(layer.lookups for layer in find_layers(model, self.from_onnx)):
+        if not any(layer.lookups for layer in find_layers(model.graph, self.from_onnx)):
             return {}
         return {
             layer.weight: each.format for layer, each in self.choices(model, has_data=False) if layer.lookups

@@ -27,7 +27,7 @@ class Choice:
     shared: bool = False
     """A table or another operator reads the weight too, so it must go on standing for the source's values."""
     remark: str = ""
-    """Why it gets less than the method in full, if it does. It reads well after "since"."""
+    """Why it gets less than the method in full, if it does."""
 
     @property
     def grid(self) -> Grid:
@@ -47,7 +47,7 @@ class Choice:
 def choose(
     model: ir.Model, plan: WeightPlan, log: PassLog, *, from_onnx: bool, has_data: bool
 ) -> list[tuple[Layer, Choice]]:
-    layers = find_layers(model, from_onnx)
+    layers = find_layers(model.graph, from_onnx)
     roles = find_roles(model, layers)
     spared: dict[Role, list[str]] = {}
     chosen = []

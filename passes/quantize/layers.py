@@ -67,9 +67,9 @@ class Layer:
         return map_rows(tensor, lambda rows: rows.reshape(len(rows), inputs), tensor.dtype, [inputs])
 
 
-def find_layers(model: ir.Model, from_onnx: bool) -> list[Layer]:
+def find_layers(graph: ir.Graph, from_onnx: bool) -> list[Layer]:
     layers: dict[ir.Value, Layer] = {}
-    for node in model.graph:
+    for node in graph:
         for index, weight, tensor in _float_weights(node):
             if linear.matches(node) and index == 1:
                 layer = layers.setdefault(weight, Layer(weight, LINEAR_LAYERS))

@@ -31,7 +31,8 @@ def describe_methods(log: PassLog, plan: WeightPlan, done: Sequence[tuple[Layer,
             starved.setdefault(WITHOUT_DATA[choice.method], {}).update(dict.fromkeys(names))
         elif encoded.starved:
             choice = choice.without_data(f"calibration gave {layer.name} under {FEWEST_ROWS} usable rows")
-        how = f"{choice.method} (note that {choice.remark})" if choice.remark else choice.method
+        but = ", though" if choice.needs_data else ", since"
+        how = f"{choice.method}{but} {choice.remark}" if choice.remark else choice.method
         methods[f"{choice.format} {layer.kind}", how] += 1
     log.notes += [f"Method for {count} of the {kind}: {how}" for (kind, how), count in methods.items()]
     for method, experts in starved.items():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -27,17 +27,20 @@ HEAD = Role("int8", "write a decoder's logits, where no later layer averages the
 
 def find_roles(model: ir.Model, layers: Sequence[Layer]) -> dict[str, Role]:
     """By each layer's key."""
-    owners = {node: layer for layer in layers for node in layer.weight.consumers()}
     roles: dict[str, Role] = {}
     if any(value.name == LOGIT_ROWS for value in model.graph.inputs):
-        roles |= {each.key: HEAD for each in _last_layers(list(model.graph.outputs), owners)}
+        roles |= {each.key: HEAD for each in _last_layers(list(model.graph.outputs), layers)}
     roles |= {each.key: TIED for each in layers if each.tied}
-    choices = [experts.read(node).chosen for node in model.graph if experts.matches(node)]
-    return roles | {each.key: ROUTER for each in _last_layers(choices, owners)}
+    return roles | {each.key: ROUTER for each in find_routers(model.graph, layers)}
 
 
-def _last_layers(values: list[ir.Value], owners: Mapping[ir.Node, Layer]) -> list[Layer]:
+def find_routers(graph: ir.Graph, layers: Sequence[Layer]) -> list[Layer]:
+    return _last_layers([experts.read(node).chosen for node in graph if experts.matches(node)], layers)
+
+
+def _last_layers(values: list[ir.Value], layers: Sequence[Layer]) -> list[Layer]:
     """The products that `values` come from with no other layer between."""
+    owners = {node: layer for layer in layers for node in layer.weight.consumers()}
     found, seen, waiting = [], set(values), list(values)
     while waiting:
         node = waiting.pop().producer()
