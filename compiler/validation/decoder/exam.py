@@ -29,7 +29,7 @@ from tensorsmith.runtime.engine import Engine, load
 from tensorsmith.signature import Array, Signature
 
 LOSSY_KL = 0.5
-LOSSY_SHARE_OF_INFORMATION = 0.4
+LOSSY_SHARE_OF_INFORMATION = 0.6
 """An unsure model is near the uniform distribution, and so is any wrong answer. Its limit shrinks with it."""
 LOSSY_AGREEMENT = 0.5
 ROUTED_KL = 1e-3
