@@ -6,7 +6,7 @@ pool, each sequence starts at position 0. With one, its earlier tokens are read 
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 INPUT_IDS = "input_ids"
@@ -64,4 +64,4 @@ class DecoderRecord:
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> DecoderRecord:
-        return cls(**content | {"pool": content["pool"] and PoolRecord(**content["pool"])})
+        return replace(cls(**content), pool=content["pool"] and PoolRecord(**content["pool"]))

@@ -65,7 +65,7 @@ def load_model(files: ModelFiles, config: Any) -> tuple[Any, list[str]]:
     # Only the eager forms are the whole model: SDPA, for one, leaves out a soft cap.
     eager = {"attn_implementation": "eager", "experts_implementation": "eager"} if decodes else {}
     with blaming(f"loading {files.written}"):
-        kind = getattr(transformers, named, None) if named else usual
+        kind: Any = getattr(transformers, named, None) if named else usual
         if kind is None:
             kind = usual
             instead = f"its language model for {config.model_type}" if decodes else "the base model"

@@ -110,7 +110,7 @@ def byte_size(value: object) -> int:
     if found is None or isinstance(value, bool) or not re.fullmatch(r"\d*\.?\d+(e.*)?", found[1][:40]):
         raise ValueError(f"is {show(value)}, not a size. Write a number and a unit, such as 512MiB or 2 GB")
     base = 1000 if found[4] and not found[3] else 1024
-    return round(number(found[1]) * base ** _PREFIXES.index(found[2] or " "))
+    return round(number(found[1]) * math.pow(base, _PREFIXES.index(found[2] or " ")))
 
 
 def dimension(value: object) -> int | str:

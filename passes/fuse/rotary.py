@@ -87,7 +87,8 @@ def _match(editor: Editor, operand: ir.Value, order: dict[ir.Value, int]) -> Mat
         after = required(node, 0)
     # Pairs are stacked on an axis of their own, so the turn may end with one of the reshapes.
     ends = [after, *(node.outputs[0] for node in reversed(layout))]
-    frontier, tables = {after}, []
+    frontier = {after}
+    tables: list[ir.Value] = []
     while frontier and (node := producer(max(frontier, key=lambda v: order.get(v, 0)), *ROTATING)):
         frontier = frontier - set(node.outputs) | {v for v in filter(None, node.inputs) if v in order}
         if node.op_type in ("Mul", "RotaryEmbedding"):

@@ -52,7 +52,8 @@ def check_independence(model: Any, seen: Observation, context: int) -> None:
 
 def check_no_counting(model: Any, graph: ir.Graph) -> None:
     """A token's place in the step may serve as an index. As a number it is a position, maybe felt only far out."""
-    varying, counted = set(graph.inputs), set()
+    varying = set(graph.inputs)
+    counted: set[ir.Value] = set()
     for node in graph:
         if varying.intersection(node.inputs):
             varying.update(node.outputs)

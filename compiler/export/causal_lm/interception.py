@@ -31,8 +31,8 @@ class Call:
 
     def run(self) -> torch.Tensor:
         """The model's own answer, as `[batch, tokens, heads, size]`."""
-        mixed: torch.Tensor
-        mixed, _ = self.eager(self.module, self.query, self.key, self.value, self.mask, **self.options)
+        operands = self.query, self.key, self.value, self.mask
+        mixed: torch.Tensor = self.eager(self.module, *operands, **self.options)[0]
         return mixed
 
 
