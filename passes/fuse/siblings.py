@@ -11,24 +11,29 @@ from tensorsmith.dialect import linear
 from tensorsmith.graph.builder import Builder, tensor_of
 from tensorsmith.graph.tensors import concatenate_rows
 from tensorsmith.passes.fuse.editor import Editor, other_use, place
+from tensorsmith.passes.quantize.layers import find_layers
+from tensorsmith.passes.quantize.roles import find_routers
 
 NAME = "sibling projections"
 
 
 def join(editor: Editor) -> None:
-    for family in _match(editor.graph):
+    # A mixture's router stays wide when its siblings are quantized.
+    routers = find_routers(editor.graph, find_layers(editor.graph, editor.from_onnx))
+    for family in _match(editor.graph, {node for layer in routers for node in layer.linears}):
         for group in _check(editor, family):
             _rewrite(editor, group)
             editor.log.applied[NAME] += 1
 
 
-def _match(graph: ir.Graph) -> list[list[ir.Node]]:
+def _match(graph: ir.Graph, apart: set[ir.Node]) -> list[list[ir.Node]]:
     """The layers with nothing but a bias, by input, each family in the graph's order."""
     families: dict[ir.Value, list[ir.Node]] = {}
     for node in filter(linear.matches, graph):
         layer = linear.read(node)
         extras = (layer.addend, layer.residual, layer.input_scale)
-        if layer.format == "fp32" and layer.activation == "none" and extras == (None, None, None):
+        plain = layer.format == "fp32" and layer.activation == "none" and extras == (None, None, None)
+        if plain and node not in apart:
             families.setdefault(layer.x, []).append(node)
     return [family for family in families.values() if len(family) > 1]
 

@@ -13,6 +13,11 @@ constexpr int64_t kCacheLine = 64;
 constexpr int64_t divide_up(int64_t value, int64_t unit) { return (value + unit - 1) / unit; }
 constexpr int64_t round_up(int64_t value, int64_t unit) { return divide_up(value, unit) * unit; }
 
+struct Bytes {
+  const uint8_t* data = nullptr;
+  int64_t size = 0;
+};
+
 template <class T>
 class Buffer {
  public:

@@ -4,6 +4,7 @@
 #include "experts/operator.h"
 #include "linear/operator.h"
 #include "ort/operator.h"
+#include "program/operator.h"
 #include "vector_path.h"
 
 #define TENSORSMITH_EXPORT extern "C" __attribute__((visibility("default")))
@@ -12,10 +13,9 @@ namespace tensorsmith {
 namespace {
 
 const ort::CustomOp kOperators[] = {
-    ort::describe<attention::Operator>(),
-    ort::describe<bag::Operator>(),
-    ort::describe<experts::Operator>(),
-    ort::describe<linear::Operator>(),
+    ort::describe<attention::Operator>(), ort::describe<bag::Operator>(),
+    ort::describe<experts::Operator>(),   ort::describe<linear::Operator>(),
+    ort::describe<program::Operator>(),
 };
 
 ort::Domain* make_domain(const ort::Api* api) {

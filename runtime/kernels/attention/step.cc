@@ -104,7 +104,7 @@ int64_t StepReader::open_pool(const ort::Call& call, Job& job) const {
           "a pool of shape " + ort::to_text(shape),
           "It must be " + ort::to_text({wanted, std::end(wanted)}) + ", of the type that the model declares");
     }
-    void* updated = call.output_memory(1 + input - kCodes, shape);
+    void* updated = call.output_memory(1 + input - kCodes, shape, type);
     if (updated != given.data && blocks > 0) std::memcpy(updated, given.data, given.size() * bytes);
     return Pages{static_cast<uint8_t*>(updated), wanted[2] * bytes};
   };

@@ -33,7 +33,6 @@ struct IntegerProduct {
     const uint8_t* step = slice.codes;
     uint8_t* to = buffer;
     for (int64_t input = slice.first; input < slice.last; input += kStep, step += kStepBytes) {
-      prefetch(step, kStreamAhead);
       TENSORSMITH_UNROLL
       for (int part = 0; part < 4; ++part, to += sizeof(Ints))
         store(to, load_codes(step, part / 2, part % 2));
@@ -68,11 +67,10 @@ struct IntegerProduct {
     }
   }
 
+  // The products of one turn, which `widen` makes 32-bit sums of.
   template <int kCount>
-  static TENSORSMITH_INLINE void add_int4_steps(const uint8_t* steps, const uint8_t* x, int64_t stride,
-                                                Ints (&totals)[kCount][2]) {
-    Ints narrow[kCount][2];
-    auto& sums = V::kWideProducts ? totals : narrow;
+  static TENSORSMITH_INLINE void multiply_int4_steps(const uint8_t* steps, const uint8_t* x, int64_t stride,
+                                                     Ints (&sums)[kCount][2]) {
     TENSORSMITH_UNROLL
     for (int half = 0; half < 2 * kSteps; ++half) {
       const uint8_t* step = steps + half / 2 * kStepBytes;
@@ -82,18 +80,32 @@ struct IntegerProduct {
         const Ints inputs = V::splat(load<int32_t>(x + r * stride + 4 * half));
         TENSORSMITH_UNROLL
         for (int v = 0; v < 2; ++v) {
-          const bool fresh = half == 0 && !V::kWideProducts;
-          sums[r][v] = fresh ? V::products(codes[v], inputs) : V::add_products(sums[r][v], codes[v], inputs);
+          if constexpr (V::kWideProducts) {
+            sums[r][v] = V::add_products(half ? sums[r][v] : Ints{}, codes[v], inputs);
+          } else {
+            sums[r][v] = half ? V::add_products(sums[r][v], codes[v], inputs) : V::products(codes[v], inputs);
+          }
           V::pin(sums[r][v]);
         }
       }
     }
-    if constexpr (!V::kWideProducts) {
-      TENSORSMITH_UNROLL
-      for (int r = 0; r < kCount; ++r) {
-        for (int v = 0; v < 2; ++v) totals[r][v] += V::widen(narrow[r][v]);
-      }
+  }
+
+  static TENSORSMITH_INLINE Ints widen(Ints sums) {
+    if constexpr (V::kWideProducts) {
+      return sums;
+    } else {
+      return V::widen(sums);
     }
+  }
+
+  // Asks for a turn's worth of the weights to come. See `Slice::ahead`.
+  static TENSORSMITH_INLINE void fetch(const uint8_t* step, const uint8_t*& ahead) {
+    constexpr int64_t kPackedBytes = kSteps * (kInt4 ? 2 : 4) * sizeof(Ints);
+    TENSORSMITH_UNROLL
+    for (int64_t byte = 0; byte < (kStreamed ? kPackedBytes : kPackedBytes / 2); byte += kCacheLine)
+      kStreamed ? prefetch(step, kStreamAhead + byte) : prefetch(ahead, byte);
+    if constexpr (!kStreamed) ahead += kPackedBytes / 2;
   }
 
   template <int kCount>
@@ -101,7 +113,7 @@ struct IntegerProduct {
                                             float* __restrict sums) {
     const Weights& weights = job.weights;
     const int64_t stride = weights.depth;
-    const uint8_t* step = slice.codes;
+    const uint8_t *step = slice.codes, *ahead = slice.ahead;
     const uint8_t* x = job.rounded.codes + row * stride + slice.first;
     const uint8_t* const last = x + (slice.last - slice.first);
 
@@ -119,13 +131,14 @@ struct IntegerProduct {
 
       const uint8_t* const end = x + std::min<int64_t>(weights.block_size, last - x);
       do {
-        if constexpr (kStreamed) {
-          TENSORSMITH_UNROLL
-          for (int64_t byte = 0; byte < kSteps * kStepBytes; byte += kCacheLine)
-            prefetch(step, kStreamAhead + byte);
-        }
+        fetch(step, ahead);
         if constexpr (kInt4) {
-          add_int4_steps(step, x, stride, totals);
+          Ints products[kCount][2];
+          multiply_int4_steps(step, x, stride, products);
+          TENSORSMITH_UNROLL
+          for (int r = 0; r < kCount; ++r) {
+            for (int v = 0; v < 2; ++v) totals[r][v] += widen(products[r][v]);
+          }
         } else {
           TENSORSMITH_UNROLL
           for (int s = 0; s < kSteps; ++s)
@@ -153,18 +166,6 @@ struct IntegerProduct {
     }
   }
 };
-
-template <class V, Format kFormat, int kSteps>
-void multiply_steps(const Job& job, const Tile& tile) {
-  multiply<V, IntegerProduct<V, kFormat, kSteps, true>, IntegerProduct<V, kFormat, kSteps, false>>(job, tile);
-}
-
-template <class V>
-void multiply_integers(const Job& job, const Tile& tile) {
-  if (job.weights.format == Format::kInt8) return multiply_steps<V, Format::kInt8, 2>(job, tile);
-  if (job.weights.block_size == kSmallestBlock) return multiply_steps<V, Format::kInt4, 2>(job, tile);
-  multiply_steps<V, Format::kInt4, 4>(job, tile);
-}
 
 }  // namespace
 }  // namespace tensorsmith::linear

@@ -72,6 +72,11 @@ void Operator::run(const ort::Call& call) const {
   compute(call, kernels_, &product, 1);
 }
 
+Bytes Operator::weights() const {
+  const Weights weights = packed_.job().weights;
+  return {weights.codes, weights.panels * weights.panel_bytes};
+}
+
 const float* Operator::operand(const ort::Call& call, Input input, const char* what,
                                const ort::Shape& shape) const {
   const ort::Tensor tensor = call.input(input);

@@ -22,6 +22,8 @@ class Operator {
 
   explicit Operator(const ort::Node& node);
   void run(const ort::Call& call) const;
+  // The packed codes, in the order in which tasks read them.
+  Bytes weights() const;
 
  private:
   Operator(const ort::Node& node, const StoredLayer& layer);

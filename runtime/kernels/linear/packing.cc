@@ -3,6 +3,8 @@
 
 #include <algorithm>
 
+#include "huge_pages.h"
+
 namespace tensorsmith::linear {
 namespace {
 
@@ -114,9 +116,14 @@ PackedLayer::PackedLayer(const StoredLayer& layer, int64_t lanes) : columns_(lay
   w.half_scales = layer.scales && layer.scales->type == ort::Type::kHalf;
 
   const int64_t scale_bytes = w.half_scales ? 2 : 4, scale_count = w.panels * w.blocks * panel_width;
-  w.codes = (codes_ = Buffer<uint8_t>::zeros(w.panels * w.panel_bytes)).get();
-  w.scales = (scales_ = Buffer<uint8_t>::zeros(scale_count * scale_bytes)).get();
-  w.starts = (starts_ = Buffer<int32_t>::zeros(has_starts ? scale_count : 0)).get();
+  const int64_t scales_at = w.panels * w.panel_bytes;
+  const int64_t starts_at = scales_at + round_up(scale_count * scale_bytes, kCacheLine);
+  memory_ = allocate_weights(starts_at + (has_starts ? scale_count * sizeof(int32_t) : 0));
+  uint8_t *const codes = memory_.get(), *const scales = codes + scales_at;
+  auto* const starts = reinterpret_cast<int32_t*>(codes + starts_at);
+  w.codes = codes;
+  w.scales = scales;
+  w.starts = starts;
   w.bias = (bias_ = Buffer<float>::zeros(w.panels * panel_width)).get();
 
   for (int64_t column = 0; column < layer.columns; ++column) {
@@ -128,14 +135,14 @@ PackedLayer::PackedLayer(const StoredLayer& layer, int64_t lanes) : columns_(lay
     }
     const uint8_t* from = layer.weight.as<uint8_t>() + column * stored_bytes(layer);
     (integer ? pack_for_integers : pack_for_floats)(w.format, from, w.inputs, lanes, slot,
-                                                    codes_.get() + panel * w.panel_bytes);
+                                                    codes + panel * w.panel_bytes);
 
     const int64_t first_scale = panel * w.blocks * panel_width + slot;
     for (int64_t block = 0; block < w.blocks; ++block) {
-      std::memcpy(scales_.get() + (first_scale + block * panel_width) * scale_bytes,
+      std::memcpy(scales + (first_scale + block * panel_width) * scale_bytes,
                   layer.scales->as<uint8_t>() + (column * w.blocks + block) * scale_bytes, scale_bytes);
     }
-    if (has_starts) write_starts(layer, column, panel_width, starts_.get() + first_scale);
+    if (has_starts) write_starts(layer, column, panel_width, starts + first_scale);
     if (layer.bias) bias_.get()[panel * panel_width + slot] = layer.bias->as<float>()[column];
   }
   if (layer.input_scale) {

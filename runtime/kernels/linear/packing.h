@@ -34,8 +34,7 @@ class PackedLayer {
 
  private:
   Weights weights_{};
-  Buffer<uint8_t> codes_, scales_;
-  Buffer<int32_t> starts_;
+  std::shared_ptr<uint8_t> memory_;  // The codes, the scales and the starts.
   int64_t columns_;
   Buffer<float> bias_, input_scale_;
 };

@@ -19,6 +19,9 @@ constexpr int64_t kStreamAhead = 1024;
 struct Slice {
   int64_t panel, first, last, first_block;
   const uint8_t* codes;
+  // Packed codes that are read next, or else these. While the first group of rows is multiplied, half a
+  // slice's worth is fetched from here, and while the others are, the second half.
+  const uint8_t *ahead = nullptr, *later = nullptr;
 };
 
 template <class V>
@@ -30,9 +33,10 @@ TENSORSMITH_INLINE typename V::Floats load_scales(const Weights& weights, int64_
 
 // Covers `rows` rows with groups of `kRows`, and what is left with smaller groups.
 template <class Product, int kRows>
-TENSORSMITH_INLINE void add_rows(const Job& job, const Slice& slice, int64_t row, int64_t rows, float* sums) {
+TENSORSMITH_INLINE void add_rows(const Job& job, Slice& slice, int64_t row, int64_t rows, float* sums) {
   for (; rows >= kRows; row += kRows, rows -= kRows, sums += kRows * kTileColumns) {
     Product::template add<kRows>(job, slice, row, sums);
+    slice.ahead = slice.later;
   }
   if constexpr (kRows > 1)
     add_rows<Product, (kRows > 4 ? 4 : kRows > 2 ? 2 : 1)>(job, slice, row, rows, sums);
@@ -56,7 +60,7 @@ void multiply(const Job& job, const Tile& tile) {
 
   if (tile.rows <= kFewRows) {
     for (int64_t p = 0; p < tile.panels; ++p) {
-      const Slice slice{tile.first_panel + p, 0, weights.depth, 0, codes_at(tile.first_panel + p, 0)};
+      Slice slice{tile.first_panel + p, 0, weights.depth, 0, codes_at(tile.first_panel + p, 0)};
       add_rows<Streamed, std::min<int>(Streamed::kRows, kFewRows)>(job, slice, tile.first_row, tile.rows,
                                                                    sums + p * kPanel);
     }
@@ -68,6 +72,13 @@ void multiply(const Job& job, const Tile& tile) {
       for (int64_t p = 0; p < tile.panels; ++p) {
         const int64_t panel = tile.first_panel + p;
         Slice slice{panel, first, last, first / weights.block_size, codes_at(panel, first)};
+        slice.ahead = slice.codes;
+        if (p + 1 == tile.panels && last < weights.depth) {
+          slice.ahead = codes_at(tile.first_panel, last);
+        } else if (panel + 1 < weights.panels) {
+          slice.ahead = codes_at(panel + 1, p + 1 < tile.panels ? first : 0);
+        }
+        slice.later = slice.ahead + (last - first) * input_bytes / 2;
         slice.codes = Streamed::expand(weights, slice, expanded);
         add_rows<Cached, Cached::kRows>(job, slice, tile.first_row, tile.rows, sums + p * kPanel);
       }

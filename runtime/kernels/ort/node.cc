@@ -63,24 +63,32 @@ int64_t Tensor::size() const {
   return count;
 }
 
+Node Node::part(std::string prefix, std::vector<int64_t> inputs, size_t outputs) const {
+  Node inner(api_, info_);
+  inner.prefix_ = std::move(prefix);
+  inner.ports_ = Ports{std::move(inputs), outputs};
+  return inner;
+}
+
 float Node::real(const std::string& name) const {
   float value = 0;
-  check(api_, KernelInfoGetAttribute_float(api_, info_, name.c_str(), &value));
+  check(api_, KernelInfoGetAttribute_float(api_, info_, (prefix_ + name).c_str(), &value));
   return value;
 }
 
 int64_t Node::integer(const std::string& name) const {
   int64_t value = 0;
-  check(api_, KernelInfoGetAttribute_int64(api_, info_, name.c_str(), &value));
+  check(api_, KernelInfoGetAttribute_int64(api_, info_, (prefix_ + name).c_str(), &value));
   return value;
 }
 
 std::vector<int64_t> Node::integers(const std::string& name) const {
-  return read_list<std::vector<int64_t>>(api_, KernelInfoGetAttributeArray_int64, info_, name.c_str());
+  return read_list<std::vector<int64_t>>(api_, KernelInfoGetAttributeArray_int64, info_,
+                                         (prefix_ + name).c_str());
 }
 
 std::string Node::text(const std::string& name) const {
-  return read_list<std::string>(api_, KernelInfoGetAttribute_string, info_, name.c_str()).c_str();
+  return read_list<std::string>(api_, KernelInfoGetAttribute_string, info_, (prefix_ + name).c_str()).c_str();
 }
 
 size_t Node::choice(const std::string& name, std::initializer_list<const char*> options) const {
@@ -93,39 +101,52 @@ size_t Node::choice(const std::string& name, std::initializer_list<const char*> 
   refuse_node(name + " is '" + value + "', and the kernel takes " + known);
 }
 
-size_t Node::input_count() const {
+size_t Node::input_count() const { return ports_ ? ports_->inputs.size() : outer_input_count(); }
+
+size_t Node::outer_input_count() const {
   size_t count = 0;
   check(api_, KernelInfo_GetInputCount(api_, info_, &count));
   return count;
 }
 
 size_t Node::output_count() const {
+  if (ports_) return ports_->outputs;
   size_t count = 0;
   check(api_, KernelInfo_GetOutputCount(api_, info_, &count));
   return count;
 }
 
 std::string Node::input_name(size_t index) const {
-  return read_list<std::string>(api_, KernelInfo_GetInputName, info_, index).c_str();
+  if (index >= input_count() || outer_input(index) >= outer_input_count()) return "";
+  return read_list<std::string>(api_, KernelInfo_GetInputName, info_, outer_input(index)).c_str();
+}
+
+bool Node::has_input(size_t index) const {
+  return index < input_count() && (ports_ ? ports_->inputs[index] >= 0 : !input_name(index).empty());
 }
 
 Tensor Node::constant(size_t index) const {
-  if (!has_input(index)) refuse_node("input " + std::to_string(index) + " is missing");
+  if (input_name(index).empty()) refuse_node("input " + std::to_string(index) + " is missing");
   int is_constant = 0;
   const Value* value = nullptr;
-  check(api_, KernelInfoGetConstantInput_tensor(api_, info_, index, &is_constant, &value));
+  check(api_, KernelInfoGetConstantInput_tensor(api_, info_, outer_input(index), &is_constant, &value));
   if (!is_constant) refuse_node("'" + input_name(index) + "' must be a constant");
   return view(api_, value);
 }
 
-Tensor Call::input(size_t index) const {
+Tensor SessionCall::input(size_t index) const {
   const Value* value = nullptr;
   check(api_, KernelContext_GetInput(api_, context_, index, &value));
   if (value == nullptr) refuse_node("input " + std::to_string(index) + " is missing");
   return view(api_, value);
 }
 
-void* Call::output_memory(size_t index, const Shape& shape) const {
+void SessionCall::share(int64_t count, Body body, void* context) const {
+  check(api_,
+        KernelContext_ParallelFor(api_, context_, body, static_cast<size_t>(count), size_t{0}, context));
+}
+
+void* SessionCall::output_memory(size_t index, const Shape& shape, Type) const {
   Value* value = nullptr;
   check(api_, KernelContext_GetOutput(api_, context_, index, shape.data(), shape.size(), &value));
   if (value == nullptr) refuse_node("output " + std::to_string(index) + " is missing");

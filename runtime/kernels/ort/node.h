@@ -2,6 +2,7 @@
 #pragma once
 
 #include <initializer_list>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -45,6 +46,10 @@ class Node {
  public:
   Node(const Api* api, const KernelInfo* info) : api_(api), info_(info) {}
 
+  // A node inside this one: its attributes' names start with `prefix`, and `inputs` says which of this node's
+  // inputs it reads. A negative one is left out, and one past the last is computed inside.
+  Node part(std::string prefix, std::vector<int64_t> inputs, size_t outputs) const;
+
   float real(const std::string& name) const;
   int64_t integer(const std::string& name) const;
   std::vector<int64_t> integers(const std::string& name) const;
@@ -55,22 +60,30 @@ class Node {
   size_t input_count() const;
   size_t output_count() const;
   std::string input_name(size_t index) const;
-  bool has_input(size_t index) const { return index < input_count() && !input_name(index).empty(); }
+  bool has_input(size_t index) const;
   Tensor constant(size_t index) const;
 
  private:
+  struct Ports {
+    std::vector<int64_t> inputs;
+    size_t outputs;
+  };
+
+  size_t outer_input_count() const;
+  size_t outer_input(size_t index) const { return ports_ ? ports_->inputs[index] : index; }
+
   const Api* api_;
   const KernelInfo* info_;
+  std::string prefix_;
+  std::optional<Ports> ports_;
 };
 
 class Call {
  public:
-  Call(const Api* api, KernelContext* context) : api_(api), context_(context) {}
-
-  Tensor input(size_t index) const;
-  void* output_memory(size_t index, const Shape& shape) const;
+  virtual Tensor input(size_t index) const = 0;
+  virtual void* output_memory(size_t index, const Shape& shape, Type type) const = 0;
   float* output(size_t index, const Shape& shape) const {
-    return static_cast<float*>(output_memory(index, shape));
+    return static_cast<float*>(output_memory(index, shape, Type::kFloat));
   }
 
   // Runs `task(0)` to `task(count - 1)`, none of which may throw. If `shared`, the session's threads each
@@ -84,11 +97,28 @@ class Call {
     auto run = [](void* self, size_t index) noexcept {
       (*static_cast<Task*>(self))(static_cast<int64_t>(index));
     };
-    check(api_,
-          KernelContext_ParallelFor(api_, context_, +run, static_cast<size_t>(count), size_t{0}, &task));
+    share(count, run, &task);
   }
 
+ protected:
+  using Body = void (*)(void* context, size_t index);
+  ~Call() = default;
+
  private:
+  virtual void share(int64_t count, Body body, void* context) const = 0;
+};
+
+// A call that ONNX Runtime makes. A program makes those of its parts.
+class SessionCall final : public Call {
+ public:
+  SessionCall(const Api* api, KernelContext* context) : api_(api), context_(context) {}
+
+  Tensor input(size_t index) const override;
+  void* output_memory(size_t index, const Shape& shape, Type type) const override;
+
+ private:
+  void share(int64_t count, Body body, void* context) const override;
+
   const Api* api_;
   KernelContext* context_;
 };

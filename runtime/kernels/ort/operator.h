@@ -52,13 +52,13 @@ constexpr CustomOp describe() {
   op.output_presence = [](Self, size_t index) { return Operator::kOutputs[index].presence; };
   op.fewest_variadic_inputs = op.fewest_variadic_outputs = [](Self) { return 1; };
   op.variadic_inputs_alike = [](Self) { return 0; };
-  op.variadic_outputs_alike = [](Self) { return 1; };
+  op.variadic_outputs_alike = [](Self) { return int{Operator::kOutputs[0].type != Type::kAny}; };
   op.create = [](Self, const Api* api, const KernelInfo* info, void** kernel) {
     return guarded(api, [&] { *kernel = new Kernel{api, Operator(Node(api, info))}; });
   };
   op.compute = [](void* opaque, KernelContext* context) {
     const Kernel& kernel = *static_cast<Kernel*>(opaque);
-    return guarded(kernel.api, [&] { kernel.body.run(Call(kernel.api, context)); });
+    return guarded(kernel.api, [&] { kernel.body.run(SessionCall(kernel.api, context)); });
   };
   op.destroy = [](void* kernel) { delete static_cast<Kernel*>(kernel); };
   return op;

@@ -5,7 +5,7 @@
 #include "vector_path.h"
 
 TENSORSMITH_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
-#include "linear/integer_product.h"
+#include "linear/integers.h"
 #include "vector/avx512.h"
 
 namespace tensorsmith {

@@ -5,7 +5,7 @@
 #include "vector_path.h"
 
 TENSORSMITH_BEGIN_TARGET("avx2,fma,f16c,avxvnni")
-#include "linear/integer_product.h"
+#include "linear/integers.h"
 #include "vector/avx2.h"
 
 namespace tensorsmith {

@@ -5,7 +5,7 @@
 #include "attention/store.h"
 #include "bag/kernel.h"
 #include "linear/float_product.h"
-#include "linear/integer_product.h"
+#include "linear/integers.h"
 #include "linear/rounding.h"
 
 namespace tensorsmith {

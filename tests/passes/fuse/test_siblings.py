@@ -1,5 +1,6 @@
 import pytest
 
+from tensorsmith.dialect import experts
 from tensorsmith.dialect.linear import Part
 from tests.passes.fuse.fusing import Net, fused
 
@@ -48,3 +49,13 @@ def test_different_activations_stay_outside():
     result = fused(g, **{name: g.LeakyRelu(y, alpha=WIDTHS[name] / 10) for name, y in projections(g).items()})
     assert result.counts == {"Linear": 1, "Split": 1, "LeakyRelu": 3}
     assert "same activation" in result.reasons("activation into linear layer")
+
+
+def test_a_mixtures_router_stays_apart():
+    g = Net()
+    x = g.fed("x", ["batch", 7])
+    shares, chosen = g.node("TopK", [g.layer(x, 7, 4, "router"), g.ints(2)], outputs=2).outputs
+    stacks = experts.Stack(g.drawn(4 * 2 * 3, 7)), experts.Stack(g.drawn(4 * 7, 3))
+    mixed = experts.write(g, experts.Experts(x, chosen, shares, *stacks, 4, 7, 3, "silu", "experts"))
+    result = fused(g, y=mixed, a=g.layer(x, 7, 5, "a"), b=g.layer(x, 7, 2, "b"))
+    assert sorted(layer.name for layer in result.layers) == ["a + b", "router"]

@@ -14,10 +14,13 @@ from tensorsmith.graph import files
 from tensorsmith.graph.tensors import FileTensor, dims
 from tensorsmith.progress import Advance
 from tensorsmith.targets import onnx_file
+from tensorsmith.targets.cpu import programs
 
 
 def build(model: ir.Model, folder: Path, advance: Advance) -> TargetRecord:
-    record = onnx_file.write(lower(model, keep=is_native), folder, advance)
+    lowered = lower(model, keep=is_native)
+    programs.join(lowered)
+    record = onnx_file.write(lowered, folder, advance)
     graph = files.load(folder.parent / record.model).graph
     lookups = [lookup for node in graph if embedding_bag.matches(node) for lookup in embedding_bag.read(node)]
     checked = {value for lookup in lookups for value in (lookup.ids, lookup.offsets)}
