@@ -5,6 +5,7 @@ from tensorsmith.compiler.recipe.loading import load_recipe
 from tensorsmith.compiler.recipe.schema import json_schema
 from tensorsmith.compiler.recipe.sections import (
     GENERATED,
+    AdaptersSection,
     AxisSection,
     DataSection,
     GatesSection,
@@ -15,12 +16,14 @@ from tensorsmith.compiler.recipe.sections import (
     QuantizeSection,
     QuantizeTablesSection,
     Recipe,
+    RouterSection,
     TargetName,
     TargetSection,
 )
 
 __all__ = [
     "GENERATED",
+    "AdaptersSection",
     "AxisSection",
     "DataSection",
     "GatesSection",
@@ -32,6 +35,7 @@ __all__ = [
     "QuantizeTablesSection",
     "Recipe",
     "RecipeFile",
+    "RouterSection",
     "TargetName",
     "TargetSection",
     "json_schema",

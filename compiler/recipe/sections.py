@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from tensorsmith.adapters import StoreFormat
 from tensorsmith.compiler.recipe import values
 from tensorsmith.decoder import CacheFormat
 from tensorsmith.dialect.table_formats import TableFormat
@@ -19,6 +20,7 @@ BlockSize = Literal[16, 32, 64, 128, 256]
 Method = Literal["rtn", "search", "smooth", "awq", "gptq"]
 Metric = Literal["accuracy", "auc", "perplexity"]
 Compute = Literal["fp32"]
+AdapterMode = Literal["switch", "merge"]
 
 GENERATED = "generated"
 """As `data.calibration`, has a decoder write its own text."""
@@ -93,6 +95,40 @@ class DataSection(Section):
     """The data that the gates are measured on. Without it, inputs are synthetic."""
     samples: _Count | None = None
     """The most rows to take from each. Larger data is sampled with a fixed seed."""
+
+
+class RouterSection(Section):
+    """A module that chooses each row's adapter, compiled into the same graph."""
+
+    torch: _Text
+    """FILE.py:FUNCTION. Its module takes any of the model's inputs, and gives a logit for each adapter in lora."""
+    weights: _Text | None = None
+    """A state dict for the router: .safetensors, .pt or .bin."""
+    temperature: Annotated[float, Field(gt=0), BeforeValidator(values.number)] = 1.0
+    """The logits are divided by this before the softmax."""
+    top_k: _Count = 1
+    """How many adapters a row mixes."""
+    fallback: _Text | None = None
+    """The adapter for a row whose scores are not finite. By default the base model."""
+
+
+class AdaptersSection(Section):
+    """LoRA adapters, as PEFT saves them."""
+
+    mode: Annotated[AdapterMode, values.choice(AdapterMode)] = "switch"
+    """With switch, each row picks its own at run time. With merge, one adapter is folded into the weights."""
+    lora: Annotated[dict[str, _Text], _Mapping] = {}
+    """The PEFT folder or hub id for each name."""
+    max_rank: Annotated[int, Field(ge=1, le=1024), BeforeValidator(values.whole_number)] = 64
+    """The highest rank that an adapter may have."""
+    layers: Annotated[list[_Text], BeforeValidator(values.names, json_schema_input_type=list[str] | str)] = []
+    """Names or globs of the linear layers that may take an adapter. By default all of them."""
+    resident: Annotated[int, Field(ge=1, le=4096), BeforeValidator(values.whole_number)] = 32
+    """How many adapters are in memory at once. The least recently used makes room."""
+    dtype: Annotated[StoreFormat, values.choice(StoreFormat)] | None = None
+    """How adapters are held. By default fp32 in a lossless recipe, and otherwise fp16."""
+    router: RouterSection | None = None
+    """Chooses each row's adapter."""
 
 
 class QuantizeSection(Section):
@@ -210,6 +246,11 @@ class Recipe(Section):
     """The sizes at which each named axis is validated and timed."""
     data: DataSection = Field(default_factory=DataSection)
     """Real inputs for calibration and validation."""
+    adapters: Annotated[
+        AdaptersSection | None,
+        BeforeValidator(values.optional_pass, json_schema_input_type=AdaptersSection | bool | None),
+    ] = None
+    """LoRA adapters. With none named, the engine can still load them later."""
     passes: PassesSection = Field(default_factory=PassesSection)
     """The optimizations to apply."""
     targets: Annotated[

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from tensorsmith.adapters import AdapterRecord
 from tensorsmith.artifact import FORMAT_VERSION, MANIFEST
 from tensorsmith.decoder import DecoderRecord
 from tensorsmith.errors import ArtifactError
@@ -72,6 +73,7 @@ class Manifest:
     incoming: dict[str, FileRecord] = field(default_factory=dict)
     """Files that are being rewritten, which are whole in this form as well as in that of `files`."""
     decoder: DecoderRecord | None = None
+    adapters: AdapterRecord | None = None
 
     def to_json(self) -> dict[str, Any]:
         content = asdict(self)
@@ -83,7 +85,8 @@ class Manifest:
         return [name for name in self.files if name.startswith(f"{target}/")]
 
     def files_to_run(self, target: str) -> list[str]:
-        return self.files_of(target) + (self.decoder.text_files if self.decoder else [])
+        text = self.decoder.text_files if self.decoder else []
+        return [*self.files_of(target), *text, *(self.adapters.files.values() if self.adapters else ())]
 
     def target_bytes(self, target: str) -> int:
         return sum(self.files[name].bytes for name in self.files_of(target))
@@ -160,6 +163,8 @@ def _parse(content: dict[str, Any]) -> Manifest:
         content[key] = {name: record(**entry) for name, entry in content[key].items()}
     if content.get("decoder"):
         content["decoder"] = DecoderRecord.from_json(content["decoder"])
+    if content.get("adapters"):
+        content["adapters"] = AdapterRecord.from_json(content["adapters"])
     manifest = Manifest(**content)
     for name in manifest.files:
         if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
