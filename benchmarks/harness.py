@@ -55,11 +55,11 @@ def onnx_runtime(path: Path) -> Callable[[Batch], Any]:
     return lambda batch: session.run(None, batch)[0]
 
 
-def cold_compile(recipe: Path) -> tuple[float, int]:
+def cold_compile(recipe: Path, out: Path | None = None) -> tuple[float, int]:
     """The seconds taken and the peak memory, in a new process with an empty cache."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        command = [sys.executable, "-c", COMPILE, str(recipe), str(folder / "artifact")]
+        command = [sys.executable, "-c", COMPILE, str(recipe), str(out or folder / "artifact")]
         environment = os.environ | {"TENSORSMITH_CACHE": str(folder / "cache")}
         started = time.perf_counter()
         peak = subprocess.check_output(command, env=environment)

@@ -11,9 +11,12 @@ from benchmarks.language.ours import write_recipe
 
 
 def main() -> None:
-    model = parser_for(__doc__, artifact=False, peers=False).parse_args().model
+    parser = parser_for(__doc__, artifact=False, peers=False)
+    parser.add_argument("--out", type=Path, help="keeps the artifact there, for the other benchmarks")
+    options = parser.parse_args()
+    model = options.model
     with tempfile.TemporaryDirectory() as folder:
-        seconds, peak = cold_compile(write_recipe(Path(folder), model))
+        seconds, peak = cold_compile(write_recipe(Path(folder), model), options.out)
     print_table(
         ["Model", "Compile, s", "Peak memory, MiB"], [[model, f"{seconds:.0f}", f"{peak / 2**20:,.0f}"]]
     )
