@@ -24,7 +24,7 @@ from tensorsmith.compiler.export.weights import (
     read_weights,
     unsaved_tensors,
 )
-from tensorsmith.compiler.recipe import RecipeFile
+from tensorsmith.compiler.recipe import Recipe, RecipeFile
 from tensorsmith.errors import ModelError, RecipeError
 from tensorsmith.hashing import hash_file
 from tensorsmith.progress import Progress
@@ -43,19 +43,26 @@ class TorchSource(ModuleSource):
             _existing(file, recipe.model.weights, ("model", "weights")) if recipe.model.weights else None
         )
         self._code = UserCode(self._path.parent)
-        specs = [TensorSpec(name, each.dtype, tuple(each.shape)) for name, each in recipe.inputs.items()]
         with self._code.recording():
             module = self._build() if weights is None else self._build_with(weights)
-            _check_arguments(module, list(recipe.inputs))
+            specs, limits = self.interface(module, recipe)
             if devices := {tensor.device.type for tensor in all_tensors(module)} - {"cpu"}:
                 raise ModelError(
                     f"{self._function}() left tensors on the {min(devices)} device. Build the model on the CPU"
                 )
-            self.adopt(module, specs, {name: Limits(a.min, a.opt, a.max) for name, a in recipe.axes.items()})
+            self.adopt(module, specs, limits)
         read = self._code.files({kind for child in module.modules() for kind in type(child).__mro__})
         hashes = {path: hash_file(path) for path in sorted(read | {self._path, weights or self._path})}
         self.hashes = {file.portable(path): digest for path, digest in hashes.items()}
         self.seal(file.folder, [self._function, sorted(hashes.values())])
+
+    def interface(
+        self, module: torch.nn.Module, recipe: Recipe
+    ) -> tuple[list[TensorSpec], dict[str, Limits]]:
+        """The inputs that `module` is called with, and the limits of their axes."""
+        _check_arguments(module, list(recipe.inputs))
+        specs = [TensorSpec(name, each.dtype, tuple(each.shape)) for name, each in recipe.inputs.items()]
+        return specs, {name: Limits(a.min, a.opt, a.max) for name, a in recipe.axes.items()}
 
     def context(self) -> AbstractContextManager[None]:
         return self._code.active()
