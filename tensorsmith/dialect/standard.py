@@ -15,6 +15,7 @@ from tensorsmith.dialect import (
     experts,
     linear,
     paged_attention,
+    route,
     swiglu,
     weight_rows,
 )
@@ -28,6 +29,7 @@ DEFINITIONS: dict[str, Callable[[Builder, ir.Node], list[ir.Value]]] = {
     experts.OP_TYPE: experts.define,
     linear.OP_TYPE: linear.define,
     paged_attention.OP_TYPE: paged_attention.define,
+    route.OP_TYPE: route.define,
     swiglu.OP_TYPE: swiglu.define,
     weight_rows.OP_TYPE: weight_rows.define,
 }
