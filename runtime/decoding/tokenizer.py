@@ -9,7 +9,7 @@ import tokenizers
 
 from tensorsmith.artifact.manifest import REPAIR
 from tensorsmith.decoder import TOKENIZER
-from tensorsmith.errors import ArtifactError, InputError
+from tensorsmith.errors import ArtifactError, InputError, RunError
 
 BROKEN = "\N{REPLACEMENT CHARACTER}"
 LONGEST_CONTEXT = 8
@@ -19,7 +19,8 @@ class Tokenizer:
     def __init__(self, content: bytes) -> None:
         try:
             self._inner = tokenizers.Tokenizer.from_buffer(content)
-        except Exception as error:  # The library raises plain exceptions.
+        except BaseException as error:
+            _raise_if_interrupt(error)
             raise ArtifactError(
                 f"tokenizers {tokenizers.__version__} cannot read {TOKENIZER}: {error}. Upgrade it. Or: {REPAIR}"
             ) from None
@@ -33,24 +34,39 @@ class Tokenizer:
         try:
             # Unlike `encode`, this lets other threads run meanwhile.
             return list(self._inner.encode_batch_fast([text], add_special_tokens=framed)[0].ids)
-        except Exception as error:
+        except BaseException as error:
+            _raise_if_interrupt(error)
             raise InputError(f"the tokenizer cannot encode {text[:40]!r}: {error}. Give token ids") from None
 
     def decode(self, ids: list[int]) -> str:
-        return str(self._inner.decode(ids, skip_special_tokens=False))
+        try:
+            return str(self._inner.decode(ids, skip_special_tokens=False)) if ids else ""
+        except BaseException as error:
+            _raise_if_interrupt(error)
+            raise RunError(
+                f"the tokenizer cannot decode the tokens {ids[-LONGEST_CONTEXT:]}: {error}. Check the `decoder` in "
+                f"the model's {TOKENIZER}"
+            ) from None
 
     def is_text(self, token: int) -> bool:
         """A model's vocabulary is often padded beyond its tokenizer's."""
         return token not in self.special and self._inner.id_to_token(token) is not None
 
     def context(self, prompt: Sequence[int]) -> list[int]:
-        """The fewest last tokens of `prompt` that are whole characters. What follows them keeps its first space."""
+        """The last few tokens of `prompt` that are whole characters. What follows them keeps its first space."""
         if self._inner.decoder is not None:
             tail = list(itertools.takewhile(self.is_text, reversed(prompt[-LONGEST_CONTEXT:])))[::-1]
-            for count in range(1, len(tail) + 1):
-                if BROKEN not in self.decode(tail[-count:]):
-                    return tail[-count:]
+            for stop in range(len(tail), 0, -1):
+                for start in reversed(range(stop)):
+                    if BROKEN not in self.decode(tail[start:stop]):
+                        return tail[start:stop]
         return []
+
+
+def _raise_if_interrupt(error: BaseException) -> None:
+    """The library raises plain exceptions, and panics, whose class is no `Exception` and cannot be imported."""
+    if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+        raise error
 
 
 class Detokenizer:
@@ -58,12 +74,17 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
         self._tokenizer = tokenizer
-        self._start(tokenizer.context(prompt))
+        # Nothing is decoded before `push`, where a failure ends one request and not the step.
+        self._prompt: Sequence[int] | None = prompt[-LONGEST_CONTEXT:]
+        self._start([])
 
     def push(self, token: int) -> str:
         """The whole characters that `token` adds."""
         if not self._tokenizer.is_text(token):
             return ""
+        if self._prompt is not None:
+            self._start(self._tokenizer.context(self._prompt))
+            self._prompt = None
         self._pending.append(token)
         text = self._pending_text()
         whole = text.rstrip(BROKEN)

@@ -1,8 +1,11 @@
+import json
+
 import hypothesis.strategies as st
 import numpy as np
 import pytest
 from hypothesis import given
 
+from tensorsmith import ArtifactError, InputError, RunError
 from tensorsmith.runtime.decoding.tokenizer import BROKEN, Tokenizer
 from tensorsmith.runtime.decoding.transcript import Transcript
 from tests.generation import VOCABULARY, byte_level_tokenizer, hashing_decoder, sentencepiece_tokenizer
@@ -35,6 +38,34 @@ def test_a_character_comes_with_its_last_byte_and_survives_a_bad_byte_after_it()
     assert pieces(PIECES, [1], ids[:5]) == ["", "", "日", "", "", 2 * BROKEN]
     the = PIECES.token_to_id("▁the")
     assert "".join(pieces(PIECES, [the], [*ids[:4], the, 2, 299, the])) == f"日{BROKEN} the the"
+
+
+def test_a_space_is_kept_after_a_prompt_that_ends_in_a_broken_character():
+    for prompt in (PIECES.encode(f"a{BROKEN}").ids, PIECES.encode("a日").ids[:-1]):
+        assert "".join(pieces(PIECES, prompt, [PIECES.token_to_id("▁the")])) == " the"
+
+
+def test_a_tokenizer_that_panics_fails_one_call(monkeypatch):
+    content = json.loads(PIECES.to_str())
+    with pytest.raises(ArtifactError, match="cannot read"):
+        normalizer = {"type": "Precompiled", "precompiled_charsmap": "AAAA"}
+        Tokenizer(json.dumps(content | {"normalizer": normalizer}).encode())
+    # The library cannot strip both ends of a lone space, or add a start token that it was not given.
+    content["decoder"]["decoders"][-1]["stop"] = 1
+    content["post_processor"]["special_tokens"] = {}
+    decoder, stepper = hashing_decoder(
+        monkeypatch, text_files={"tokenizer.json": json.dumps(content).encode()}
+    )
+    space, the = PIECES.token_to_id("▁"), PIECES.token_to_id("▁the")
+    stepper.logits_of = lambda found: np.eye(VOCABULARY)[the]
+    neighbour = decoder.stream([the], 2, stop="x")
+    with pytest.raises(InputError, match="cannot encode"):
+        decoder.generate("a")
+    for stop in (None, "x"):
+        with pytest.raises(RunError, match="cannot decode"):
+            decoder.generate([space], 2, stop=stop)
+    assert neighbour.completion().text == decoder.generate([the], 2)[0].text == " the the"
+    assert decoder.stats()["blocks_in_use"] == 0
 
 
 @given(st.sampled_from([BYTES, PIECES]), TEXTS, st.lists(TEXTS.map(lambda text: text[:3] or "x"), max_size=3))
