@@ -32,8 +32,16 @@ class ChatTemplate:
 
     def render(self, messages: object, variables: Mapping[str, object]) -> str:
         given = {**self._defaults, **variables, "messages": _check_messages(messages)}
+        # Many a template is right without `add_generation_prompt`, and None or [] asks for nothing.
+        needed = [
+            name
+            for name, value in variables.items()
+            if name != "add_generation_prompt"
+            and value is not None
+            and not (isinstance(value, list) and not value)
+        ]
         try:
-            job = json.dumps({"template": self._source, "variables": given})
+            job = json.dumps({"template": self._source, "variables": given, "needed": needed})
         except (TypeError, ValueError, RecursionError) as error:
             raise InputError(f"a chat template takes only what JSON can hold: {error}") from None
         if len(job) > chat_worker.MOST_CHARACTERS:
@@ -51,6 +59,10 @@ class ChatTemplate:
                 worker.stop()
                 raise
             self._workers[process] = worker
+        if "unused" in answer:
+            raise InputError(
+                f"this model's chat template does not use {answer['unused']!r}. Check its spelling, or leave it out"
+            )
         if "refusal" in answer:
             raise InputError(f"the chat template refuses these messages: {answer['refusal']}")
         if "fault" in answer:

@@ -1,7 +1,8 @@
 """The process that renders a chat template, in Jinja's sandbox and under limits on its time and memory.
 
-It runs as a script, and imports nothing of ours. Each line in is a JSON object with `template` and `variables`.
-Each line out has `text`, or `refusal` if the template turned the messages down, or `fault`.
+It runs as a script, and imports nothing of ours. Each line in is a JSON object with `template`, `variables` and
+`needed`, the names that it must use. Each line out has `text`, or `unused` with such a name, or `refusal` if the
+template turned the messages down, or `fault`.
 """
 
 from __future__ import annotations
@@ -64,17 +65,23 @@ def _to_json(
 
 
 @functools.cache
-def _compile(source: str) -> Template:
+def _compile(source: str) -> tuple[Template, set[str]]:
+    """With the names that it mentions."""
     sandbox = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, GenerationTag])
     sandbox.filters["tojson"] = _to_json
     offered = {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
-    return sandbox.from_string(source, offered)
+    tree = sandbox.parse(source)
+    names = {node.name for node in tree.find_all(nodes.Name)}
+    return sandbox.from_string(tree, offered), names
 
 
 def _answer(line: str) -> dict[str, str]:
     try:
         job = json.loads(line)
-        text = _compile(job["template"]).render(job["variables"])
+        template, names = _compile(job["template"])
+        if unused := set(job["needed"]) - names:
+            return {"unused": min(unused)}
+        text = template.render(job["variables"])
     except Refusal as error:
         return {"refusal": str(error)[:1000]}
     except MemoryError:

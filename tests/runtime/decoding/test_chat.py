@@ -48,6 +48,10 @@ def test_ids_are_those_of_transformers(monkeypatch):
     ]:
         with pytest.raises(InputError, match=words):
             decoder.chat_prompt(messages)
+    for name in ("documents", "add_generation_promt"):
+        with pytest.raises(InputError, match=f"does not use '{name}'"):
+            decoder.chat_prompt(MESSAGES, **{name: False})
+    assert decoder.chat_prompt(MESSAGES, documents=[], date=None) == decoder.chat_prompt(MESSAGES)
     decoder.close()
 
 
