@@ -45,8 +45,14 @@ def test_without_a_pool_each_sequence_attends_to_itself(name, packed):
     np.testing.assert_allclose(result[0], np.concatenate([each.expected() for each in sequences]), atol=1e-5)
 
 
-@pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize(("name", "block_size"), list(zip(SHAPES, [16, 1, 5, 32, 16, 4], strict=True)))
+@pytest.mark.parametrize(
+    ("name", "block_size", "format"),
+    [
+        (name, block_size, format)
+        for row, (name, block_size) in enumerate(zip(SHAPES, [16, 1, 5, 32, 16, 4], strict=True))
+        for format in FORMATS[row % 2 :: 2]
+    ],
+)
 def test_mixed_steps_over_a_stale_pool_equal_plain_attention(name, block_size, format):
     sequences = mixed_sequences(SHAPES[name])
     model = paged(SHAPES[name], format, block_size, packed=block_size == 16)

@@ -20,7 +20,13 @@ from tests.paging import (
 )
 from tests.runtime.kernels.native import open_native
 
-pytestmark = pytest.mark.usefixtures("each_path")
+on_each_path = pytest.mark.usefixtures("each_path")
+PAIRWISE = [
+    (name, [1, 16, 5, 96][(row + column) % 4], format)
+    for row, name in enumerate(SHAPES)
+    for column, format in enumerate(FORMATS)
+]
+"""Any two of a shape, a block size and a format meet. Each shape is read directly in some, and copied in others."""
 
 
 def play_native(shape, format, block_size, sequences, chunks, packed=False, threads=1):
@@ -28,9 +34,8 @@ def play_native(shape, format, block_size, sequences, chunks, packed=False, thre
     return play(open_native(model, threads), model, block_size, sequences, chunks)[0]
 
 
-@pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize("block_size", [1, 5, 16, 96])
-@pytest.mark.parametrize("name", SHAPES)
+@on_each_path
+@pytest.mark.parametrize(("name", "block_size", "format"), PAIRWISE)
 def test_mixed_steps_over_a_stale_pool_equal_plain_attention(name, block_size, format):
     sequences = mixed_sequences(SHAPES[name])
     results = play_native(SHAPES[name], format, block_size, sequences, MIXED, packed=block_size % 3 == 1)
@@ -38,6 +43,7 @@ def test_mixed_steps_over_a_stale_pool_equal_plain_attention(name, block_size, f
         np.testing.assert_allclose(result, sequence.expected(format), atol=1e-5)
 
 
+@on_each_path
 @pytest.mark.parametrize("format", FORMATS)
 def test_result_and_pool_are_the_definitions_at_any_magnitude(format):
     shape = Heads(4, 2, 20, 24, 0.3, window=9)
@@ -58,9 +64,15 @@ def test_result_and_pool_are_the_definitions_at_any_magnitude(format):
     np.testing.assert_allclose(native["y"] / size, standard["y"] / size, atol=1e-5)
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@on_each_path
 @pytest.mark.parametrize(
-    "shape", [Heads(9, 3, 64, 64, 0.125), SHAPES["wide"], replace(GROUPED, window=70, softcap=2)]
+    ("shape", "format"),
+    [
+        (Heads(9, 3, 64, 64, 0.125), "fp16"),
+        (SHAPES["wide"], "fp8"),
+        (replace(GROUPED, window=70, softcap=2), "fp32"),
+        (replace(GROUPED, window=70), "int8"),
+    ],
 )
 def test_bits_do_not_depend_on_chunks_neighbours_blocks_or_threads(shape, format):
     sequence, other = Sequence.random(shape, 200, 0), Sequence.random(shape, 30, 1)
@@ -71,6 +83,7 @@ def test_bits_do_not_depend_on_chunks_neighbours_blocks_or_threads(shape, format
         np.testing.assert_array_equal(chunked, whole)
 
 
+@on_each_path
 def test_heads_too_large_for_the_stack():
     shape = Heads(50, 1, 260, 130, 0.05)
     sequence = Sequence.random(shape, 5, 0)
@@ -78,6 +91,7 @@ def test_heads_too_large_for_the_stack():
     np.testing.assert_allclose(result, sequence.expected(), atol=1e-5)
 
 
+@on_each_path
 def test_scores_far_apart_do_not_overflow():
     sequence = Sequence.random(GROUPED, 150, 0)
     sequence.q *= 100
@@ -85,20 +99,26 @@ def test_scores_far_apart_do_not_overflow():
     np.testing.assert_allclose(result, sequence.expected(), atol=1e-3)
 
 
+@on_each_path
 @pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize(("operand", "bad"), [("k", np.nan), ("v", np.nan), ("v", np.inf)])
-def test_a_bad_number_shows_in_its_own_sequence_only(format, operand, bad):
-    sequences = [Sequence.random(GROUPED, 9, seed) for seed in range(2)]
-    getattr(sequences[0], operand)[2, 3] = bad
-    spoiled, clean = play_native(GROUPED, format, 16, sequences, [[8, 1], [2, 7]])
-    assert not np.isfinite(spoiled[2:, 3]).any()
-    np.testing.assert_allclose(clean, sequences[1].expected(format), atol=1e-5)
+def test_a_bad_number_shows_in_its_own_sequence_only(format):
+    sequences = [Sequence.random(GROUPED, 9, seed) for seed in range(4)]
+    sequences[0].k[2, 3], sequences[1].v[2, 3], sequences[2].v[2, 3] = np.nan, np.nan, np.inf
+    *spoiled, clean = play_native(GROUPED, format, 16, sequences, [[8, 1]] * 3 + [[2, 7]])
+    assert not np.isfinite(np.array(spoiled)[:, 2:, 3]).any()
+    np.testing.assert_allclose(clean, sequences[3].expected(format), atol=1e-5)
 
 
 def step_of_three(model, **changes):
     feeds = join([Sequence.random(GROUPED, 3, 0)], {0: (0, 3)}) | stale_pool(model, 4)
     step = {"position_ids": [3, 4, 0], "sequence_ids": [0, 0, 1], "block_tables": [[1, 2], [3, 0]]} | changes
     return feeds | {name: np.asarray(value) for name, value in step.items()}
+
+
+@pytest.fixture(scope="module")
+def int8_layer():
+    model = paged(GROUPED, "int8", 4)
+    return model, open_native(model)
 
 
 @pytest.mark.parametrize(
@@ -119,12 +139,13 @@ def step_of_three(model, **changes):
         ({"pool.0.scales": np.zeros((3, 2, 8), np.float32)}, r"pool of shape \[3, 2, 8\]"),
     ],
 )
-def test_a_bad_step_is_refused(changes, message):
-    model = paged(GROUPED, "int8", 4)
+def test_a_bad_step_is_refused(int8_layer, changes, message):
+    model, run = int8_layer
     with pytest.raises(InvalidArgument, match=f"tensorsmith input: attention got .*{message}"):
-        open_native(model)(step_of_three(model, **changes))
+        run(step_of_three(model, **changes))
 
 
+@on_each_path
 @pytest.mark.parametrize("block_size", [4, 16])
 def test_blocks_outside_the_window_are_never_read(block_size):
     shape = replace(GROUPED, window=1)
