@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import reprlib
 import threading
 import time
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from numbers import Integral
@@ -13,20 +15,19 @@ from typing import Any, Self, Unpack
 
 from tensorsmith.artifact.manifest import REPAIR, Manifest, read_manifest
 from tensorsmith.decoder import INPUT_IDS, LOGITS
-from tensorsmith.errors import ArtifactError, InputError, RunError, TensorsmithError
+from tensorsmith.errors import CLOSED, AdapterError, ArtifactError, InputError, RunError, TensorsmithError
+from tensorsmith.runtime.adapters import FINGERPRINTS, Adapted, Choice, Packed, Store, read_adapter
+from tensorsmith.runtime.adapters.store import NO_ADAPTERS, refuse_any
 from tensorsmith.runtime.admission import MASK, Admission, admit_tokens
 from tensorsmith.runtime.decoding import Completion, Decoder, Stream
-from tensorsmith.runtime.decoding.batcher import CLOSED
 from tensorsmith.runtime.decoding.decoder import Options
 from tensorsmith.runtime.decoding.prompts import Prompt
+from tensorsmith.runtime.empty import run_empty
 from tensorsmith.runtime.executor import Executor
 from tensorsmith.runtime.threads import usable_cpus
 from tensorsmith.signature import Array, Batch
-from tensorsmith.synthetic import synthetic_batch
 
 MOST_THREADS = 1024
-
-Adapters = str | Sequence[str | None] | None
 
 
 class Engine:
@@ -40,29 +41,45 @@ class Engine:
         self._admission = Admission(self._signature, manifest.targets[target].checked_inputs)
         self._executor: Executor | None = Executor(folder, manifest.targets[target], threads)
         self._vector_path = self._executor.vector_path
+        self._originals = manifest.source.get(FINGERPRINTS)
+        self._store: Store | None = None
+        self._adapted: Adapted | None = None
+        if adapters := manifest.adapters:
+            packed = {name: Packed.open(folder / file, adapters) for name, file in adapters.files.items()}
+            if manifest.decoder:
+                self._store = Store(adapters, packed)
+            else:
+                self._adapted = Adapted(self._executor, adapters, self._signature, packed)
+                self._store = self._adapted.store
         self._decoder: Decoder | None = None
         if record := manifest.decoder:
             text_files = {name: _read(folder / name) for name in record.text_files}
-            self._decoder = Decoder(self._executor, record, text_files)
+            self._decoder = Decoder(self._executor, record, text_files, self._store)
         self._lock = threading.Lock()
         self._counters: dict[str, float] = {"runs": 0, "rows": 0, "errors": 0, "seconds": 0.0}
 
-    def run(self, inputs: Mapping[str, object], adapters: Adapters = None) -> Batch:
+    def run(self, inputs: Mapping[str, object], adapters: Choice = None) -> Batch:
         """Runs one batch: an array for each input in, an array for each output out."""
         started = time.perf_counter()
         try:
+            adapted = self._adapted
             if (executor := self._executor) is None:
                 raise RunError(CLOSED)
-            self._check_adapters(adapters)
             if self._decoder:
                 batch = admit_tokens(self._signature, inputs)
-                outputs = {LOGITS: self._decoder.run(batch[INPUT_IDS], batch.get(MASK))}
+                outputs = {LOGITS: self._decoder.run(batch[INPUT_IDS], batch.get(MASK), adapters)}
                 rows = len(outputs[LOGITS])
             else:
                 try:
                     batch = self._admission.admit(inputs)
                     rows = self._signature.count_rows(batch)
-                    outputs = executor.run(batch) if rows else self._run_empty(executor, batch)
+                    if adapted:
+                        outputs = adapted.run(batch, adapters)
+                    else:
+                        refuse_any(adapters)
+                        outputs = (
+                            executor.run(batch) if rows else run_empty(executor.run, self._signature, batch)
+                        )
                 except TensorsmithError:
                     # The full check gives a bad input the same words on every target.
                     self._signature.conform(inputs)
@@ -81,7 +98,7 @@ class Engine:
         self,
         prompts: Prompt | Iterable[Prompt],
         max_new_tokens: int | Sequence[int] = 64,
-        adapters: Adapters = None,
+        adapters: Choice = None,
         temperature: float = 0.0,
         ignore_eos: bool = False,
         **options: Unpack[Options],
@@ -90,9 +107,13 @@ class Engine:
 
         The options are `top_k`, `top_p`, `seed`, `stop`, `logprobs` and `cache_prefix`.
         """
-        self._check_adapters(adapters)
         return decoder_of(self).generate(
-            prompts, max_new_tokens, temperature=temperature, ignore_eos=ignore_eos, **options
+            prompts,
+            max_new_tokens,
+            adapters=adapters,
+            temperature=temperature,
+            ignore_eos=ignore_eos,
+            **options,
         )
 
     def stream(
@@ -105,9 +126,8 @@ class Engine:
         **options: Unpack[Options],
     ) -> Stream:
         """As `generate`, for one prompt whose text is read as it comes."""
-        self._check_adapters(adapter)
         return decoder_of(self).stream(
-            prompt, max_new_tokens, temperature=temperature, ignore_eos=ignore_eos, **options
+            prompt, max_new_tokens, adapter=adapter, temperature=temperature, ignore_eos=ignore_eos, **options
         )
 
     def chat_prompt(
@@ -124,34 +144,38 @@ class Engine:
 
     def logits(self, token_ids: Prompt, adapter: str | None = None, *, prefill: int | None = None) -> Array:
         """`[tokens, vocabulary]`. Tokens after the first `prefill` are run one a step, as generated ones are."""
-        self._check_adapters(adapter)
-        return decoder_of(self).logits(token_ids, prefill=prefill)
+        return decoder_of(self).logits(token_ids, adapter=adapter, prefill=prefill)
 
-    def _check_adapters(self, adapters: Adapters) -> None:
-        if adapters is not None and (
-            isinstance(adapters, str) or not isinstance(adapters, Iterable) or any(adapters)
-        ):
-            raise InputError(
-                f"adapters={adapters!r} was given, and {self.name!r} has no adapters. Leave it out"
-            )
+    def load_adapter(self, name: str, folder: str | os.PathLike[str]) -> None:
+        """Reads a LoRA from the folder that PEFT saved, and serves it as `name` from now on.
 
-    def _run_empty(self, executor: Executor, batch: Batch) -> Batch:
-        """Some of ONNX Runtime's operators refuse a batch of no rows. Its answer is any row's, without the row."""
-        signature = self._signature
-        try:
-            return executor.run(batch)
-        except RunError:
-            if not signature.independent_rows:
-                raise
-        sizes = {
-            axis: size
-            for spec in signature.inputs
-            for axis, size in zip(spec.shape, batch[spec.name].shape, strict=True)
-            if isinstance(axis, str)
-        }
-        sizes[signature.batch_name() or ""] += 1
-        outputs = executor.run(synthetic_batch(signature, sizes))
-        return {spec.name: outputs[spec.name].take([], spec.batch_axis) for spec in signature.outputs}
+        Calls in flight keep the weights that they began with, and so does `name` if this fails. The folder is not
+        needed afterwards.
+        """
+        store = self._store_for("load_adapter")
+        if not isinstance(name, str) or not name:
+            raise InputError(f"an adapter's name is a string that is not empty; got {reprlib.repr(name)}")
+        if not isinstance(folder, str | os.PathLike):
+            raise InputError(f"an adapter's folder is a path; got {reprlib.repr(folder)}")
+        packed = read_adapter(_expand(folder), store.record, self._originals)
+        for note in packed.notes:
+            warnings.warn(f"adapter {name!r}: {note}", stacklevel=2)
+        (self._adapted or store).register(store.version(str(name), packed.on_disk()))
+
+    def unload_adapter(self, name: str) -> None:
+        """Forgets `name`. Calls in flight finish with it."""
+        self._store_for("unload_adapter").unload(name)
+
+    def list_adapters(self) -> list[str]:
+        """The names in service: the recipe's, and then those loaded since."""
+        return self._store.names() if self._store else []
+
+    def _store_for(self, method: str) -> Store:
+        if self._executor is None:
+            raise RunError(CLOSED)
+        if self._store is None:
+            raise AdapterError(f"`{method}` was called, and {NO_ADAPTERS}")
+        return self._store
 
     def stats(self) -> dict[str, Any]:
         """Counters since the engine was loaded, and what it runs on."""
@@ -162,11 +186,15 @@ class Engine:
                 "vector_path": self._vector_path,
                 **self._counters,
                 **(self._decoder.stats() if self._decoder else {}),
+                **(self._store.stats() if self._store else {}),
             }
 
     def close(self) -> None:
         """Frees the weights and threads, once the calls in flight have ended. Generation is not waited for."""
         self._executor = None
+        self._adapted = None
+        if self._store:
+            self._store.close()
         if self._decoder:
             self._decoder.close()
 
@@ -185,6 +213,10 @@ def decoder_of(engine: Engine) -> Decoder:
     return engine._decoder
 
 
+def _expand(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises on an unknown user)
+
+
 def _read(path: Path) -> bytes:
     try:
         return path.read_bytes()
@@ -194,7 +226,7 @@ def _read(path: Path) -> bytes:
 
 def load(path: str | os.PathLike[str], target: str | None = None, threads: int | None = None) -> Engine:
     """Checks the hashes of `target`'s files and opens it. The default is the recipe's first target."""
-    folder = Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises on an unknown user)
+    folder = _expand(path)
     if threads is not None and (
         isinstance(threads, bool) or not isinstance(threads, Integral) or not 1 <= threads <= MOST_THREADS
     ):

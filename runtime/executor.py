@@ -10,6 +10,7 @@ from pathlib import Path
 
 import onnxruntime
 
+from tensorsmith.adapters import HEADS, INDEX, SLOTS, STORE
 from tensorsmith.artifact.manifest import TargetRecord
 from tensorsmith.dialect import DOMAIN, LOOKUP_NODE
 from tensorsmith.errors import ArtifactError, InputError, RunError
@@ -99,7 +100,11 @@ def _keep_if_inherited(session: onnxruntime.InferenceSession, owner: int) -> Non
 def _explain(message: str, batch: Batch) -> Exception:
     if kernels.INPUT_ERROR_PREFIX in message:
         return InputError(message.partition(kernels.INPUT_ERROR_PREFIX)[2].strip())
-    shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in batch.items())
+    shapes = ", ".join(
+        f"{name} {list(array.shape)}"
+        for name, array in batch.items()
+        if name not in (SLOTS, STORE, INDEX, HEADS)
+    )
     if found := re.search(rf"Name:'{LOOKUP_NODE}(.*)__\d+'.*idx=(-?\d+) .*\[-(\d+),", message):
         index, rows = int(found[2]), int(found[3])
         return InputError(

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tensorsmith.errors import (
+    AdapterError,
     ArtifactError,
     DataError,
     GateError,
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from tensorsmith.runtime.engine import Engine, load
 
 __all__ = [
+    "AdapterError",
     "ArtifactError",
     "Completion",
     "DataError",

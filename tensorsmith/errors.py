@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
+CLOSED = "this engine is closed. Load the artifact again"
+
 
 class TensorsmithError(Exception):
     """The base of all errors meant for a user. `exit_status` is what a command ends with."""
@@ -33,6 +35,10 @@ class ModelError(TensorsmithError):
 
 class InputError(TensorsmithError):
     """An argument or an array given to an engine is not what it takes."""
+
+
+class AdapterError(InputError):
+    """An adapter is unknown, or its folder holds something that the engine cannot switch."""
 
 
 class ArtifactError(TensorsmithError):

@@ -6,7 +6,7 @@ import os
 import time
 from collections import deque
 
-from tensorsmith.errors import RunError
+from tensorsmith.errors import CLOSED, RunError
 from tensorsmith.runtime.decoding.counters import Counters
 from tensorsmith.runtime.decoding.pool import BlockPool
 from tensorsmith.runtime.decoding.requests import Generation, Request
@@ -14,7 +14,6 @@ from tensorsmith.runtime.decoding.results import FinishReason
 from tensorsmith.runtime.decoding.scheduler import Scheduler
 from tensorsmith.runtime.decoding.stepper import Stepper
 
-CLOSED = "this engine is closed. Load the artifact again"
 FORKED = "this request began before the process forked. Make it again in this process"
 
 
@@ -25,13 +24,15 @@ class Batcher:
     only if the last thread finished its work. Otherwise it is built anew, which to the requests is a preemption.
     """
 
-    def __init__(self, stepper: Stepper, blocks: int, block_size: int, step_tokens: int) -> None:
+    def __init__(
+        self, stepper: Stepper, blocks: int, block_size: int, step_tokens: int, adapter_slots: int = 0
+    ) -> None:
         self.arrivals: deque[Request] = deque()
         self.cancellations: deque[Request] = deque()
         self.closed = False
         self.counters = Counters()
         self.scheduler: Scheduler[Request] = Scheduler(
-            BlockPool(blocks, block_size), self.counters, step_tokens
+            BlockPool(blocks, block_size), self.counters, step_tokens, adapter_slots
         )
         self._stepper: Stepper | None = stepper
         self._step_tokens = step_tokens
@@ -112,10 +113,12 @@ class Batcher:
         self.counters.cancellations += outcome == "cancelled"
         request.outcome = outcome
         self._live.pop(request, None)
+        # A finished stream may be kept for long, and must not keep an unloaded adapter's file.
+        request.adapter = None
 
     def _rebuild(self, process: int) -> None:
         pool = BlockPool(self.scheduler.pool.blocks, self.scheduler.pool.block_size)
-        self.scheduler = Scheduler(pool, self.counters, self._step_tokens)
+        self.scheduler = Scheduler(pool, self.counters, self._step_tokens, self.scheduler.adapter_slots)
         self._process = process
         for request in list(self._live):
             self._start(request, process)

@@ -6,6 +6,7 @@ import math
 import secrets
 import sys
 import time
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from typing import TypedDict, Unpack
@@ -13,23 +14,31 @@ from typing import TypedDict, Unpack
 import numpy as np
 
 from tensorsmith.decoder import CHAT_TEMPLATE, TOKENIZER, DecoderRecord
-from tensorsmith.errors import InputError, RunError
+from tensorsmith.errors import CLOSED, InputError, RunError
+from tensorsmith.runtime.adapters.slots import Adapter
+from tensorsmith.runtime.adapters.store import Choice, Store, refuse_any
 from tensorsmith.runtime.decoding import arguments
-from tensorsmith.runtime.decoding.batcher import CLOSED, Batcher
+from tensorsmith.runtime.decoding.batcher import Batcher
 from tensorsmith.runtime.decoding.chat import ChatTemplate
 from tensorsmith.runtime.decoding.driver import Driver
 from tensorsmith.runtime.decoding.prompts import Prompt, Prompts
 from tensorsmith.runtime.decoding.requests import Generation, Request, Scoring, Settings
 from tensorsmith.runtime.decoding.results import Completion
-from tensorsmith.runtime.decoding.stepper import STEP_TOKENS, PagedStepper, UnpagedStepper
+from tensorsmith.runtime.decoding.stepper import (
+    STEP_TOKENS,
+    AdaptedStepper,
+    PagedStepper,
+    Stepper,
+    UnpagedStepper,
+)
 from tensorsmith.runtime.decoding.stream import Stream
 from tensorsmith.runtime.decoding.tokenizer import Tokenizer
 from tensorsmith.runtime.executor import Executor
 from tensorsmith.signature import Array
 from tensorsmith.units import format_bytes
 
-BASE_MODEL = ""
-"""The namespace of prefixes that ran without an adapter."""
+SHARED = ""
+"""The namespace of the prefixes that any request may use."""
 
 
 class Options(TypedDict, total=False):
@@ -44,20 +53,33 @@ class Options(TypedDict, total=False):
 class Decoder:
     """Safe to call from many threads, whose requests share its steps."""
 
-    def __init__(self, executor: Executor, record: DecoderRecord, text_files: Mapping[str, bytes]) -> None:
+    def __init__(
+        self,
+        executor: Executor,
+        record: DecoderRecord,
+        text_files: Mapping[str, bytes],
+        adapters: Store | None = None,
+    ) -> None:
+        """`adapters` is for a graph with adapter inputs."""
         self.record = record
+        self._adapters = adapters
         self._tokenizer = Tokenizer(text_files[TOKENIZER]) if TOKENIZER in text_files else None
         self._chat = None
         if self._tokenizer and CHAT_TEMPLATE in text_files:
             self._chat = ChatTemplate(text_files[CHAT_TEMPLATE], record.special_tokens)
         self.prompts = Prompts(record, self._tokenizer)
+        slots = adapters.slots if adapters else None
+        stepper: Stepper
         if pool := record.pool:
-            stepper = PagedStepper(executor, pool, record.vocabulary)
-            self._batcher = Batcher(stepper, pool.blocks, pool.block_size, STEP_TOKENS)
+            stepper = PagedStepper(executor, pool, record.vocabulary, slots)
+            blocks = pool.blocks, pool.block_size
         else:
             # Blocks then stand for nothing, and never run out.
-            unpaged = UnpagedStepper(executor, record.vocabulary)
-            self._batcher = Batcher(unpaged, sys.maxsize, record.context, STEP_TOKENS)
+            stepper = UnpagedStepper(executor, record.vocabulary, slots)
+            blocks = sys.maxsize, record.context
+        if slots:
+            stepper = AdaptedStepper(stepper, slots)
+        self._batcher = Batcher(stepper, *blocks, STEP_TOKENS, slots.count if slots else 0)
         self._driver = Driver(self._batcher)
 
     def generate(
@@ -65,12 +87,13 @@ class Decoder:
         prompts: Prompt | Iterable[Prompt],
         max_new_tokens: int | Sequence[int] = 64,
         *,
+        adapters: Choice = None,
         temperature: float = 0.0,
         ignore_eos: bool = False,
         **options: Unpack[Options],
     ) -> list[Completion]:
         requests = self._generations(
-            self.prompts.many(prompts), max_new_tokens, temperature, ignore_eos, options
+            self.prompts.many(prompts), max_new_tokens, adapters, temperature, ignore_eos, options
         )
         self._complete(requests)
         return [request.completion() for request in requests]
@@ -80,12 +103,13 @@ class Decoder:
         prompt: Prompt,
         max_new_tokens: int = 64,
         *,
+        adapter: str | None = None,
         temperature: float = 0.0,
         ignore_eos: bool = False,
         **options: Unpack[Options],
     ) -> Stream:
         requests = self._generations(
-            [self.prompts.one(prompt)], max_new_tokens, temperature, ignore_eos, options
+            [self.prompts.one(prompt)], max_new_tokens, adapter, temperature, ignore_eos, options
         )
         stream = Stream(self._driver, requests[0])
         self._driver.submit(requests)
@@ -106,23 +130,24 @@ class Decoder:
         # A template writes its own start token.
         return self.prompts.one(self._chat.render(messages, variables), "the conversation", framed=False)
 
-    def logits(self, token_ids: Prompt, *, prefill: int | None = None) -> Array:
+    def logits(self, token_ids: Prompt, *, adapter: str | None = None, prefill: int | None = None) -> Array:
         """The first `prefill` tokens are run together, and the rest one a step."""
         tokens = self.prompts.one(token_ids)
         first = len(tokens) if prefill is None else max(1, arguments.whole("prefill", prefill))
         out = self._zeros(len(tokens))
-        self._complete([Scoring(tokens, first, out)])
+        self._complete([Scoring(tokens, first, out, self._choose(adapter, 1, "prompt")[0])])
         return out
 
-    def run(self, input_ids: Array, mask: Array | None = None) -> Array:
+    def run(self, input_ids: Array, mask: Array | None = None, adapters: Choice = None) -> Array:
         """Logits for `[batch, sequence]` ids. Tokens where `mask` is 0 are dropped, and get zeros."""
         mask = np.ones(input_ids.shape, bool) if mask is None else mask != 0
         rows = {
             row: self.prompts.one(input_ids[row, mask[row]], f"row {row} of input_ids")
             for row in np.flatnonzero(mask.any(axis=1)).tolist()
         }
+        chosen = self._choose(adapters, len(input_ids), "row")
         out = self._zeros(*input_ids.shape)
-        self._complete([Scoring(tokens, len(tokens), out[row]) for row, tokens in rows.items()])
+        self._complete([Scoring(tokens, len(tokens), out[row], chosen[row]) for row, tokens in rows.items()])
         for row, tokens in rows.items():
             if not mask[row, : len(tokens)].all():
                 out[row, mask[row]] = out[row, : len(tokens)].copy()
@@ -154,6 +179,17 @@ class Decoder:
         if self._chat:
             self._chat.close()
 
+    def _choose(self, choice: Choice, count: int, unit: str) -> list[Adapter | None]:
+        if (store := self._adapters) is None:
+            refuse_any(choice)
+            return [None] * count
+        chosen, slots = store.choose(choice, count, unit), store.slots
+        for adapter, rows in Counter(chosen).items():
+            store.count(adapter, rows)
+            if adapter and adapter.packed.mapped and not slots.holds(adapter):
+                adapter.packed.mapped.prefetch()
+        return chosen
+
     def _complete(self, requests: Sequence[Request]) -> None:
         try:
             self._driver.submit(requests)
@@ -168,6 +204,7 @@ class Decoder:
         self,
         prompts: list[list[int]],
         max_new_tokens: object,
+        adapters: Choice,
         temperature: float,
         ignore_eos: bool,
         options: Options,
@@ -181,8 +218,11 @@ class Decoder:
                 min(arguments.whole("max_new_tokens", count), self.record.longest - len(prompt)),
                 secrets.randbits(64) if seed is None else arguments.whole("seed", seed, -math.inf),
                 settings,
+                adapter,
             )
-            for prompt, count, seed in zip(prompts, counts, seeds, strict=True)
+            for prompt, count, seed, adapter in zip(
+                prompts, counts, seeds, self._choose(adapters, len(prompts), "prompt"), strict=True
+            )
         ]
 
     def _settings(self, temperature: float, ignore_eos: bool, options: Options) -> Settings:
@@ -207,7 +247,7 @@ class Decoder:
             stop,
             None if logprobs is None else arguments.whole("logprobs", logprobs, 0, self.record.vocabulary),
             self._tokenizer,
-            BASE_MODEL if cached else None,
+            SHARED if cached else None,
             time.perf_counter(),
         )
 

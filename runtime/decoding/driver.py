@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
-from tensorsmith.errors import RunError
-from tensorsmith.runtime.decoding.batcher import CLOSED, Batcher
+from tensorsmith.errors import CLOSED, RunError
+from tensorsmith.runtime.decoding.batcher import Batcher
 from tensorsmith.runtime.decoding.requests import Request
 
 NAP_SECONDS = 0.25

@@ -13,6 +13,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from tensorsmith.errors import RunError
+from tensorsmith.runtime.adapters.slots import Adapter
 from tensorsmith.runtime.decoding.results import Completion, FinishReason
 from tensorsmith.runtime.decoding.sampling import Sampling, log_probabilities, sample
 from tensorsmith.runtime.decoding.sequence import TokenSequence
@@ -23,9 +24,14 @@ from tensorsmith.signature import Array
 
 class Request(TokenSequence, ABC):
     def __init__(
-        self, tokens: list[int], wanted: int, namespace: Hashable | None, prompt_tokens: int
+        self,
+        tokens: list[int],
+        wanted: int,
+        namespace: Hashable | None,
+        prompt_tokens: int,
+        adapter: Adapter | None,
     ) -> None:
-        super().__init__(tokens, wanted, namespace)
+        super().__init__(tokens, wanted, namespace, adapter)
         self.prompt_tokens = prompt_tokens
         self.process = os.getpid()
         self.outcome: FinishReason | Exception | None = None
@@ -67,8 +73,10 @@ class Settings:
 
 
 class Generation(Request):
-    def __init__(self, prompt: list[int], new_tokens: int, seed: int, settings: Settings) -> None:
-        super().__init__(prompt, len(prompt) - 1, settings.namespace, len(prompt))
+    def __init__(
+        self, prompt: list[int], new_tokens: int, seed: int, settings: Settings, adapter: Adapter | None
+    ) -> None:
+        super().__init__(prompt, len(prompt) - 1, settings.namespace, len(prompt), adapter)
         self._end = len(prompt) + new_tokens
         self._seed = seed
         self._settings = settings
@@ -132,8 +140,8 @@ class Generation(Request):
 class Scoring(Request):
     """Fills `out` with each token's logits. Tokens after the first `prefill` run one a step, as generated ones do."""
 
-    def __init__(self, tokens: list[int], prefill: int, out: Array) -> None:
-        super().__init__(tokens[:prefill], 0, None, len(tokens))
+    def __init__(self, tokens: list[int], prefill: int, out: Array, adapter: Adapter | None) -> None:
+        super().__init__(tokens[:prefill], 0, None, len(tokens), adapter)
         self._all = tokens
         self._out = out
 

@@ -15,8 +15,10 @@ S = TypeVar("S", bound=TokenSequence)
 class Scheduler(Generic[S]):
     """Every sequence must fit the pool alone. The oldest one running is never preempted, so each step advances."""
 
-    def __init__(self, pool: BlockPool, counters: Counters, step_tokens: int) -> None:
+    def __init__(self, pool: BlockPool, counters: Counters, step_tokens: int, adapter_slots: int = 0) -> None:
         self.pool = pool
+        self.adapter_slots = adapter_slots
+        """The running sequences have at most this many adapters, so that a step can hold them all."""
         self.running: list[S] = []
         self.waiting: deque[S] = deque()
         self._counters = counters
@@ -87,9 +89,13 @@ class Scheduler(Generic[S]):
         """Starts sequences in their order of arrival, each once all that it has so far fits."""
         pool, size = self.pool, self.pool.block_size
         underway = {self._next_key(chunk.sequence) for chunk in chunks}
+        adapters = {sequence.adapter for sequence in self.running if sequence.adapter}
         place = 0
         while left and place < len(self.waiting) and len(self.running) < self._most_running:
             sequence = self.waiting[place]
+            if sequence.adapter and sequence.adapter not in adapters and len(adapters) >= self.adapter_slots:
+                # Were later ones to pass it, they could keep every slot for ever.
+                return
             found, missing = self._match(sequence)
             if missing is not None and missing in underway:
                 # It shares that block in a later step, rather than compute it again in this one.
@@ -101,6 +107,8 @@ class Scheduler(Generic[S]):
                 return
             del self.waiting[place]
             self.running.append(sequence)
+            if sequence.adapter:
+                adapters.add(sequence.adapter)
             for block, sequence.serial in found:
                 pool.share(block)
                 sequence.blocks.append(block)

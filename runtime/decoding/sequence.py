@@ -6,18 +6,25 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from tensorsmith.adapters import BASE
+from tensorsmith.runtime.adapters.slots import Adapter
 from tensorsmith.runtime.decoding.pool import Key
 
 
 class TokenSequence:
     """Its owner appends to `tokens` and moves `wanted` on. The rest is the scheduler's."""
 
-    def __init__(self, tokens: list[int], wanted: int, namespace: Hashable | None) -> None:
+    def __init__(
+        self, tokens: list[int], wanted: int, namespace: Hashable | None, adapter: Adapter | None = None
+    ) -> None:
         self.tokens = tokens
         self.wanted = wanted
         """The first position whose logits are still needed. It and all after it run, cached or not."""
-        self.namespace = namespace
-        """Prefixes are shared within a namespace. With None, nothing is shared or cached."""
+        self.namespace = namespace if adapter is None or namespace is None else (namespace, adapter.version)
+        """Prefixes are shared within a namespace, and one version of an adapter. With None, nothing is cached."""
+        self.adapter = adapter
+        self.slot = BASE
+        """Where its adapter lies during a step."""
         self.forget()
 
     def forget(self) -> None:

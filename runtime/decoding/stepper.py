@@ -11,8 +11,10 @@ from typing import Protocol
 import numpy as np
 
 from tensorsmith import decoder as step
+from tensorsmith.adapters import BASE, INDEX, SLOTS, STORE
 from tensorsmith.decoder import PoolRecord
 from tensorsmith.errors import InputError, RunError
+from tensorsmith.runtime.adapters.slots import Slots
 from tensorsmith.runtime.decoding.sequence import Chunk, TokenSequence
 from tensorsmith.runtime.executor import Executor
 from tensorsmith.signature import Array
@@ -36,13 +38,33 @@ class Stepper(Protocol):
         """The chunks' rows of logits, in order. They are valid until the next call. A failure is a `RunError`."""
 
 
-class PagedStepper:
-    """Binds the pool once, and the other inputs again only when their shapes change."""
+class AdaptedStepper:
+    """Brings a step's adapters into slots first. A step holds every running sequence, so nothing else pins one."""
 
-    def __init__(self, executor: Executor, pool: PoolRecord, vocabulary: int) -> None:
+    def __init__(self, stepper: Stepper, slots: Slots) -> None:
+        self._stepper = stepper
+        self._slots = slots
+
+    def run(self, chunks: Sequence[Chunk[TokenSequence]]) -> Array:
+        adapters = [chunk.sequence.adapter for chunk in chunks if chunk.sequence.adapter]
+        found = iter(self._slots.place(adapters) or ())
+        for chunk in chunks:
+            chunk.sequence.slot = next(found) if chunk.sequence.adapter else BASE
+        return self._stepper.run(chunks)
+
+
+class PagedStepper:
+    """Binds the pool and the adapters once, and the other inputs again only when their shapes change."""
+
+    def __init__(
+        self, executor: Executor, pool: PoolRecord, vocabulary: int, slots: Slots | None = None
+    ) -> None:
         self._executor = executor
         self._binding = executor.session.io_binding()
         self._pool = self._bind_pool(pool)
+        self._slots = slots
+        for name, array in ((STORE, slots.weights), (INDEX, slots.index)) if slots else ():
+            self._binding.bind_input(name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
         self._feed = np.empty(0, np.int64)
         """All the integer inputs, end to end."""
         self._kept = self._logits = np.empty((KEPT_ROWS, vocabulary), np.float32)
@@ -54,6 +76,7 @@ class PagedStepper:
         owners: list[int] = []
         rows: list[int] = []
         tables: list[int] = []
+        slots: list[int] = []
         width = max([len(chunk.sequence.blocks) for chunk in chunks])
         for index, chunk in enumerate(chunks):
             sequence, start, stop = chunk.sequence, chunk.start, chunk.stop
@@ -63,12 +86,14 @@ class PagedStepper:
             rows += range(len(ids) - chunk.rows, len(ids))
             tables += sequence.blocks
             tables += [0] * (width - len(sequence.blocks))
+            if self._slots:
+                slots += [sequence.slot] * (stop - start)
         shape = len(ids), len(rows), len(chunks), width
         if shape != self._shape:
             self._shape = None
             self._bind_step(*shape)
             self._shape = shape
-        self._feed[:] = ids + positions + owners + rows + tables
+        self._feed[:] = ids + positions + owners + rows + tables + slots
         self._executor.run_bound(self._binding)
         return self._logits
 
@@ -79,6 +104,7 @@ class PagedStepper:
             step.SEQUENCES: [tokens],
             step.LOGIT_ROWS: [rows],
             step.BLOCK_TABLES: [sequences, width],
+            **({SLOTS: [tokens]} if self._slots else {}),
         }
         self._feed = np.empty(sum(map(math.prod, shapes.values())), np.int64)
         address = self._feed.ctypes.data
@@ -122,7 +148,8 @@ def _reserve(size: int, pool: PoolRecord) -> Array:
 class UnpagedStepper:
     """For a graph without a pool: runs each sequence that wants logits from its start."""
 
-    def __init__(self, executor: Executor, vocabulary: int) -> None:
+    def __init__(self, executor: Executor, vocabulary: int, slots: Slots | None = None) -> None:
+        self._slots = slots
         self._executor = executor
         self._vocabulary = vocabulary
 
@@ -136,6 +163,9 @@ class UnpagedStepper:
                     step.POSITIONS: positions,
                     step.LOGIT_ROWS: positions[-chunk.rows :],
                 }
+                if slots := self._slots:
+                    own = np.full(chunk.stop, chunk.sequence.slot, np.int64)
+                    feed |= {SLOTS: own, STORE: slots.weights, INDEX: slots.index}
                 try:
                     parts.append(self._executor.run(feed)[step.LOGITS])
                 except InputError as error:
