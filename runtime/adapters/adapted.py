@@ -50,8 +50,9 @@ class Adapted:
 
     def run(self, batch: Batch, adapters: Choice = None) -> Batch:
         rows = self._signature.count_rows(batch) if self._batched else 1
-        if adapters is not None or not rows:
-            return self._run_chosen(batch, self._choose(adapters, batch, rows))
+        while adapters is not None or not rows:
+            if (outputs := self._run_chosen(batch, self._choose(adapters, batch, rows))) is not None:
+                return outputs
         if len(slots := self._unchosen) != rows:
             slots = self._unchosen = np.full(rows, slots[0])
         if not self.store.heads:
@@ -99,21 +100,27 @@ class Adapted:
     def _choose(self, adapters: Choice, batch: Batch, rows: int) -> list[Adapter | None]:
         if self._batched:
             return self.store.choose(adapters, rows, "row")
-        listed = isinstance(adapters, list | tuple) or (isinstance(adapters, np.ndarray) and adapters.ndim)
-        chosen = self.store.choose(adapters, len(adapters) if listed else 1, "row")  # type: ignore[arg-type]
-        if len(set(chosen)) != 1 or len(chosen) not in (1, self._signature.count_rows(batch)):
+        names = adapters.tolist() if isinstance(adapters, np.ndarray) else adapters
+        count = len(names) if isinstance(names, list | tuple) else 1
+        chosen = self.store.choose(names, count, "row")
+        if len(set(chosen)) != 1 or count not in (1, self._signature.count_rows(batch)):
             raise InputError("this model has no batch axis, so a call takes one adapter. Give one name")
         return chosen[:1]
 
-    def _run_chosen(self, batch: Batch, chosen: list[Adapter | None]) -> Batch:
+    def _run_chosen(self, batch: Batch, chosen: list[Adapter | None]) -> Batch | None:
+        """None if heads were replaced since they were chosen, and their old versions no longer fit."""
         counts, heads = Counter(chosen), self.store.heads
-        distinct = [each for each in counts if each]
+        room, serving = self._slots.count - len(heads), set(self._routing[0].heads)
+        guests = [each for each in counts if each and each not in serving]
+        outputs: Batch | None
         if not chosen:
             outputs = run_empty(self._run_base, self._signature, batch)
-        elif len(distinct) <= self._slots.count - len(heads):
-            outputs = self._run_pinned(batch, chosen, distinct)
+        elif len(guests) <= room:
+            outputs = self._run_pinned(batch, chosen)
         else:
-            outputs = self._run_in_parts(batch, chosen, distinct)
+            outputs = self._run_in_parts(batch, chosen, guests, room)
+        if outputs is None:
+            return None
         if heads:
             numbers = {each: heads.get(each.name, BASE) if each else BASE for each in counts}
             outputs[CHOSEN] = np.array([numbers[each] for each in chosen], np.int64)
@@ -125,7 +132,9 @@ class Adapted:
         slots = np.full(self._signature.count_rows(batch), BASE, np.int64)
         return self._executor.run({**batch, **self._routing[0].feed, SLOTS: slots})
 
-    def _run_pinned(self, batch: Batch, chosen: Sequence[Adapter | None], distinct: list[Adapter]) -> Batch:
+    def _run_pinned(self, batch: Batch, chosen: Sequence[Adapter | None]) -> Batch | None:
+        distinct = [each for each in dict.fromkeys(chosen) if each]
+
         def work(found: list[int]) -> Batch:
             slot_of = dict(zip([None, *distinct], [BASE, *found], strict=True))
             slots = np.array([slot_of[each] for each in chosen], np.int64)
@@ -133,30 +142,33 @@ class Adapted:
 
         return self._leases.run(distinct, work) if distinct else work([])
 
-    def _run_in_parts(self, batch: Batch, chosen: list[Adapter | None], distinct: list[Adapter]) -> Batch:
-        signature, heads = self._signature, self.store.heads
-        room = self._slots.count - len(heads)
-        if not signature.independent_rows or any(spec.batch_axis is None for spec in signature.outputs):
+    def _run_in_parts(
+        self, batch: Batch, chosen: list[Adapter | None], guests: list[Adapter], room: int
+    ) -> Batch | None:
+        """`guests` are the adapters that are no heads, and `room` is the number of slots for them."""
+        signature = self._signature
+        axes = {spec.name: spec.batch_axis for spec in signature.outputs if spec.batch_axis is not None}
+        if not signature.independent_rows or len(axes) < len(signature.outputs):
             raise InputError(
-                f"this batch names {len(distinct)} adapters, and there are slots for {room}. It cannot be run in "
+                f"this batch names {len(guests)} adapters, and there are slots for {room}. It cannot be run in "
                 "parts, since this model's rows depend on each other. Name fewer, or compile with a higher "
                 "`resident` under `adapters`"
             )
         # Those in a slot go first, before the others push them out.
-        distinct = sorted(distinct, key=lambda each: not self._slots.holds(each))
-        part_of = {each: place // room for place, each in enumerate(distinct)}
-        parts = np.array([part_of[each] if each else 0 for each in chosen])
+        guests = sorted(guests, key=lambda each: not self._slots.holds(each))
+        part_of: dict[Adapter | None, int] = {each: place // room for place, each in enumerate(guests)}
+        parts = np.array([part_of.get(each, 0) for each in chosen])
+        order = np.argsort(parts, kind="stable")
         results = []
-        for part, start in enumerate(range(0, len(distinct), room)):
-            rows = np.flatnonzero(parts == part)
-            own = [chosen[row] for row in rows.tolist()]
-            results.append(
-                self._run_pinned(signature.take_rows(batch, rows), own, distinct[start : start + room])
+        for rows in np.split(order, np.cumsum(np.bincount(parts))[:-1]):
+            result = self._run_pinned(
+                signature.take_rows(batch, rows), [chosen[row] for row in rows.tolist()]
             )
-        back = np.argsort(np.argsort(parts, kind="stable"))
+            if result is None:
+                return None
+            results.append(result)
+        back = np.argsort(order)
         return {
-            spec.name: np.concatenate([each[spec.name] for each in results], spec.batch_axis).take(
-                back, spec.batch_axis
-            )
-            for spec in signature.outputs
+            name: np.concatenate([each[name] for each in results], axis).take(back, axis)
+            for name, axis in axes.items()
         }

@@ -24,17 +24,17 @@ class Callers:
     """Those of one process. A forked child starts without the parent's, whose threads it does not have."""
 
     pins: dict[object, Sequence[Adapter]] = field(default_factory=dict)
-    line: dict[Bell, None] = field(default_factory=dict)
+    line: dict[object, Bell] = field(default_factory=dict)
     """Only the first may change slots. Nobody passes it, so it gets room once the calls in flight end."""
 
     def leave(self, caller: object) -> None:
         self.pins.pop(caller, None)
         if self.line:
-            self.line.pop(caller, None)  # type: ignore[call-overload]
+            self.line.pop(caller, None)
             self.wake()
 
     def wake(self) -> None:
-        if first := next(iter(self.line.copy()), None):
+        if first := next(iter(self.line.copy().values()), None):
             first.put(None)
 
 
@@ -50,8 +50,10 @@ class Leases:
     def callers(self) -> Callers:
         return self._callers.get(process := os.getpid()) or self._callers.setdefault(process, Callers())
 
-    def run(self, adapters: Sequence[Adapter], work: Callable[[list[int]], T], *, alone: bool = False) -> T:
-        """Calls `work` with their slots. They must fit beside those that are kept.
+    def run(
+        self, adapters: Sequence[Adapter], work: Callable[[list[int]], T], *, alone: bool = False
+    ) -> T | None:
+        """Calls `work` with their slots. Returns None instead if they cannot fit beside those that are kept.
 
         With `alone`, no slot changes until it returns.
         """
@@ -65,19 +67,20 @@ class Leases:
                 if not alone:
                     del callers.line[bell]
                     callers.wake()
-            result = work(found)
+            result = None if found is None else work(found)
             callers.leave(bell)
         except BaseException:
             callers.leave(bell)
             raise
         return result
 
-    def _wait(self, callers: Callers, bell: Bell, adapters: Sequence[Adapter]) -> list[int]:
-        callers.line[bell] = None
+    def _wait(self, callers: Callers, bell: Bell, adapters: Sequence[Adapter]) -> list[int] | None:
+        callers.line[bell] = bell
         while True:
             if next(iter(callers.line.copy())) is bell:
-                pinned = itertools.chain(self._kept(), *callers.pins.copy().values())
-                if (found := self._slots.place(adapters, pinned)) is not None:
+                pins = callers.pins.copy()
+                found = self._slots.place(adapters, itertools.chain(self._kept(), *pins.values()))
+                if found is not None or not pins:
                     callers.pins[bell] = adapters
                     return found
             with suppress(Empty):

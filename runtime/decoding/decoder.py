@@ -184,9 +184,9 @@ class Decoder:
             refuse_any(choice)
             return [None] * count
         chosen, slots = store.choose(choice, count, unit), store.slots
-        for adapter, rows in Counter(chosen).items():
+        for place, (adapter, rows) in enumerate(Counter(chosen).items()):
             store.count(adapter, rows)
-            if adapter and adapter.packed.mapped and not slots.holds(adapter):
+            if adapter and adapter.packed.mapped and place < slots.count and not slots.holds(adapter):
                 adapter.packed.mapped.prefetch()
         return chosen
 

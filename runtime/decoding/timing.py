@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,9 +27,17 @@ class GenerationTiming:
 
 
 def measure_generation(
-    engine: Engine | Decoder, batch: int, prompt_tokens: int, new_tokens: int, seconds: float = 3.0
+    engine: Engine | Decoder,
+    batch: int,
+    prompt_tokens: int,
+    new_tokens: int,
+    seconds: float = 3.0,
+    adapters: Sequence[str | None] | None = None,
 ) -> GenerationTiming:
-    """Greedy, on random prompts and without the prefix cache. Prefill and decode get half of `seconds` each."""
+    """Greedy, on random prompts and without the prefix cache. Prefill and decode get half of `seconds` each.
+
+    `adapters` has a name or None for each of the `batch` prompts.
+    """
     decoder = decoder_of(engine) if isinstance(engine, Engine) else engine
     record, random = decoder.record, np.random.default_rng(0)
     # The prompt gives way first, but keeps half of the room.
@@ -43,7 +51,9 @@ def measure_generation(
         deadline = time.perf_counter() + budget
         while (fewest := fewest - 1) >= 0 or time.perf_counter() < deadline:
             prompts = random.integers(record.vocabulary, size=(batch, prompt_tokens))
-            done = decoder.generate(prompts, count, ignore_eos=True, cache_prefix=False)
+            done = decoder.generate(
+                prompts, count, adapters=adapters and adapters[:batch], ignore_eos=True, cache_prefix=False
+            )
             yield [each.token_seconds for each in done]
 
     let_threads_settle()

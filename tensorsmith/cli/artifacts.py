@@ -16,6 +16,8 @@ from tensorsmith.errors import GateError
 from tensorsmith.units import format_bytes
 
 if TYPE_CHECKING:
+    from tensorsmith.adapters import AdapterRecord
+    from tensorsmith.artifact.manifest import Manifest
     from tensorsmith.decoder import DecoderRecord
 
 
@@ -38,6 +40,7 @@ def inspect(folder: Folder, as_json: AsJson = False, verbose: Verbose = False) -
     show_lines(
         [
             *(_describe_decoder(manifest.decoder) if manifest.decoder else []),
+            *(_describe_adapters(manifest.adapters, manifest) if manifest.adapters else []),
             *tables.remarks(manifest, validation),
             f"id {manifest.id}",
             f"All {len(manifest.files)} hashes match",
@@ -64,6 +67,15 @@ def _describe_decoder(record: DecoderRecord) -> list[str]:
         f"KV pool: {pool}",
         f"Tokenizer: {tokenizer}",
         f"Vocabulary: {record.vocabulary:,} tokens. End tokens: {stops}",
+    ]
+
+
+def _describe_adapters(record: AdapterRecord, manifest: Manifest) -> list[str]:
+    named = [f"{name} ({format_bytes(manifest.files[file].bytes)})" for name, file in record.files.items()]
+    return [
+        f"Adapters{', chosen by a router' if record.routed else ''}: {', '.join(named) or 'none yet'}",
+        f"Layers that take one: {len(record.sites):,}, up to rank {record.max_rank}. "
+        f"Resident: {record.resident:,} adapters in {record.format}",
     ]
 
 

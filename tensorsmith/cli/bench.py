@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from tensorsmith.cli.adapters import Adapters, choose_adapters
 from tensorsmith.cli.options import AsJson, Folder, Target, Threads, Verbose
 from tensorsmith.cli.running import read_batch
 from tensorsmith.cli.terminal import TerminalProgress, show_json, show_lines, show_table
@@ -33,6 +34,7 @@ def bench(
         int | None, typer.Option(min=1, help=f"For a decoder: tokens to generate. [default: {NEW_TOKENS}]")
     ] = None,
     seconds: Annotated[float, typer.Option(min=0, max=86400, help="How long to measure.")] = 3.0,
+    adapter: Adapters = None,
     target: Target = None,
     threads: Threads = None,
     as_json: AsJson = False,
@@ -55,7 +57,11 @@ def bench(
         sizes = {name: each.opt for name, each in signature.axes.items()} | _sizes(axis or [], signature)
         with load(folder, target, threads) as engine:
             _bench_decoder(
-                engine, (sizes["batch"], sizes["sequence"], new_tokens or NEW_TOKENS), seconds, as_json
+                engine,
+                (sizes["batch"], sizes["sequence"], new_tokens or NEW_TOKENS),
+                adapter,
+                seconds,
+                as_json,
             )
         return
     if new_tokens:
@@ -81,8 +87,10 @@ def bench(
             manifest.verify(folder, [SAMPLE])
             batches = [read_sample(signature, folder / SAMPLE).cases[0].inputs]
             origin = "the artifact's sample, since the model refuses synthetic inputs"
+        rows = signature.count_rows(batches[0])
+        names = choose_adapters(engine, adapter, rows, "row")
         latency = measure(
-            engine.run, batches, signature.count_rows(batches[0]), seconds=seconds, most_runs=10**6
+            lambda batch: engine.run(batch, names), batches, rows, seconds=seconds, most_runs=10**6
         )
     shapes = {name: list(array.shape) for name, array in batches[0].items()}
     if as_json:
@@ -109,13 +117,17 @@ def bench(
     )
 
 
-def _bench_decoder(engine: Engine, asked: tuple[int, int, int], seconds: float, as_json: bool) -> None:
+def _bench_decoder(
+    engine: Engine, asked: tuple[int, int, int], adapter: list[str] | None, seconds: float, as_json: bool
+) -> None:
     from tensorsmith.compiler.report.tables import Table
     from tensorsmith.runtime.decoding.timing import measure_generation
     from tensorsmith.runtime.timing import peak_memory
 
     with TerminalProgress().stage(f"Time {engine.target}"):
-        timing = measure_generation(engine, *asked, seconds)
+        timing = measure_generation(
+            engine, *asked, seconds, choose_adapters(engine, adapter, asked[0], "prompt")
+        )
     first, ran = timing.first_token, (timing.batch, timing.prompt_tokens, timing.new_tokens)
     if as_json:
         show_json(

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from tensorsmith.cli.adapters import Adapters, choose_adapters
 from tensorsmith.cli.options import AsJson, Folder, Target, Threads, Verbose
 from tensorsmith.cli.terminal import plain, show_json
 from tensorsmith.errors import InputError
@@ -37,6 +38,7 @@ def generate(
         int | None,
         typer.Option(metavar="N", min=0, help="Show each token's log-probability, and the N likeliest's."),
     ] = None,
+    adapter: Adapters = None,
     target: Target = None,
     threads: Threads = None,
     as_json: AsJson = False,
@@ -59,10 +61,14 @@ def generate(
                 raise InputError("a prompt is empty. Give the user's message")
             opening = [] if system is None else [{"role": "system", "content": system}]
             given = [engine.chat_prompt([*opening, {"role": "user", "content": each}]) for each in prompts]
+        # Checked together first, so that an error says which prompt it is about.
+        checked = decoder_of(engine).prompts.many(given)
+        names = choose_adapters(engine, adapter, len(checked), "prompt") or [None] * len(checked)
         streams = [
             engine.stream(
                 prompt,
                 max_new_tokens,
+                name,
                 temperature=temperature,
                 ignore_eos=ignore_eos,
                 top_k=top_k,
@@ -71,8 +77,7 @@ def generate(
                 stop=stop,
                 logprobs=logprobs,
             )
-            # Checked together first, so that an error says which prompt it is about.
-            for prompt in decoder_of(engine).prompts.many(given)
+            for prompt, name in zip(checked, names, strict=True)
         ]
         try:
             if as_json:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from tensorsmith.cli.adapters import Adapters, choose_adapters
 from tensorsmith.cli.options import AsJson, Folder, Target, Threads, Verbose
 from tensorsmith.cli.terminal import show_json, show_lines
 from tensorsmith.errors import InputError, RunError
@@ -24,6 +25,7 @@ def run(
     output: Annotated[
         Path, typer.Option("--output", "-o", help="The .npz to write, with an array for each output.")
     ],
+    adapter: Adapters = None,
     target: Target = None,
     threads: Threads = None,
     as_json: AsJson = False,
@@ -36,13 +38,16 @@ def run(
     from tensorsmith.artifact.writing import write_atomically
     from tensorsmith.runtime.engine import load
 
-    batch = read_batch(source, read_manifest(folder))
+    manifest = read_manifest(folder)
+    batch = read_batch(source, manifest)
     if output.is_dir() or not output.parent.is_dir() or (output.exists() and output.samefile(source)):
         raise InputError(
             f"cannot write to {output}. Give --output a file other than the input, in a folder that exists"
         )
     with load(folder, target, threads) as engine:
-        outputs = engine.run(batch)
+        outputs = engine.run(
+            batch, choose_adapters(engine, adapter, manifest.signature.count_rows(batch), "row")
+        )
     # np.savez takes names as keywords, and would mistake an output named `file` for its own argument.
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
