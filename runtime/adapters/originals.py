@@ -25,8 +25,9 @@ def fingerprints(weight: Array) -> list[str]:
         bits = wide.view(np.uint32)
         nearest_even = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
         with np.errstate(over="ignore"):
-            for each, form in zip(hashes, (wide, wide.astype(np.float16), nearest_even), strict=True):
-                each.update(form.data)
+            forms: list[Array] = [wide, wide.astype(np.float16), nearest_even]
+        for each, form in zip(hashes, forms, strict=True):
+            each.update(form.data)
     return [each.hexdigest() for each in hashes]
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -15,7 +16,7 @@ from tensorsmith.runtime.adapters.mapping import Mapped, snapshot
 from tensorsmith.runtime.adapters.tensor_file import TensorFile
 from tensorsmith.signature import Array
 
-DTYPES = {"fp32": np.dtype(np.float32), "fp16": np.dtype(np.float16)}
+DTYPES: dict[str, np.dtype[Any]] = {"fp32": np.dtype(np.float32), "fp16": np.dtype(np.float16)}
 FILE_TYPES = {"fp32": "F32", "fp16": "F16"}
 
 

@@ -63,7 +63,7 @@ class TensorFile:
         """Floats of 16 bits are widened to 32."""
         array = np.frombuffer(b"".join(self.chunks(tensor)), STORED_AS[tensor.dtype]).reshape(tensor.shape)
         if tensor.dtype == "BF16":
-            return np.left_shift(array, 16, dtype=np.uint32).view(np.float32)
+            array = np.left_shift(array, 16, dtype=np.uint32).view(np.float32)
         return array.astype(np.float32) if tensor.dtype == "F16" else array
 
     def chunks(self, tensor: Tensor) -> Iterator[bytes]:

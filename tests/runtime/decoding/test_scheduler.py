@@ -2,22 +2,31 @@ import hypothesis.strategies as st
 from hypothesis import settings
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from tensorsmith.adapters import BASE
+from tensorsmith.runtime.adapters import Store
 from tensorsmith.runtime.decoding.counters import Counters
 from tensorsmith.runtime.decoding.pool import BlockPool
 from tensorsmith.runtime.decoding.scheduler import Scheduler
 from tensorsmith.runtime.decoding.sequence import TokenSequence
+from tests.marked_adapters import mark_in, marked, marked_record
 
 
 class Bench:
-    """A scheduler, and slots that hold what KV depends on: the namespace and every token so far."""
+    """A scheduler, and slots that hold what KV depends on: the namespace, the adapter and every token so far."""
 
-    def __init__(self, blocks, size, budget):
+    def __init__(self, blocks, size, budget, resident=1):
+        self.store = Store(marked_record(resident), {name: marked(n) for n, name in enumerate("abc", 1)})
         self.pool, self.counters, self.budget = BlockPool(blocks, size), Counters(), budget
-        self.scheduler = Scheduler(self.pool, self.counters, budget)
+        self.scheduler = Scheduler(self.pool, self.counters, budget, resident)
         self.slots, self.ends = {}, {}
 
-    def add(self, tokens, new=1, namespace="", wanted=None):
-        sequence = TokenSequence(list(tokens), len(tokens) - 1 if wanted is None else wanted, namespace)
+    def add(self, tokens, new=1, namespace="", wanted=None, adapter=None):
+        sequence = TokenSequence(
+            list(tokens),
+            len(tokens) - 1 if wanted is None else wanted,
+            namespace,
+            adapter and self.store.get(adapter),
+        )
         self.ends[sequence] = len(tokens) + new
         self.scheduler.add(sequence)
         return sequence
@@ -31,13 +40,17 @@ class Bench:
         assert 0 < sum(chunk.stop - chunk.start for chunk in chunks) <= self.budget
         assert [chunk.sequence for chunk in chunks] == self.scheduler.running
         offered = {entry.block for entry in self.pool._entries.values()}
+        slots, adapters = self.store.slots, [each.adapter for each in self.scheduler.running if each.adapter]
+        slot_of = dict(zip(adapters, slots.place(adapters), strict=True))
         for chunk in chunks:
             sequence = chunk.sequence
+            mark = mark_in(slots.weights, slots.index, slot_of.get(sequence.adapter, BASE))
+            assert mark == (sequence.adapter.packed.data[0] if sequence.adapter else 0)
             assert chunk.start < chunk.stop and chunk.start <= sequence.wanted
             assert len(sequence.blocks) == -(-chunk.stop // size)
             for position in range(chunk.stop):
                 block = sequence.blocks[position // size]
-                content = sequence.namespace, sequence.tokens[: position + 1]
+                content = sequence.namespace, mark, sequence.tokens[: position + 1]
                 if position >= chunk.start:
                     assert self.pool.holders[block] == 1 and block not in offered
                     self.slots[block, position % size] = content
@@ -61,22 +74,33 @@ class Bench:
 
 
 class Traffic(RuleBasedStateMachine):
-    @initialize(blocks=st.integers(2, 9), size=st.integers(1, 4), budget=st.sampled_from([1, 5, 8, 30]))
-    def start(self, blocks, size, budget):
-        self.bench = Bench(blocks, size, budget)
+    @initialize(
+        blocks=st.integers(2, 9),
+        size=st.integers(1, 4),
+        budget=st.sampled_from([1, 5, 8, 30]),
+        resident=st.integers(1, 2),
+    )
+    def start(self, blocks, size, budget, resident):
+        self.bench, self.marks = Bench(blocks, size, budget, resident), 3
 
     @rule(
         tokens=st.lists(st.integers(0, 1), min_size=1, max_size=9),
         new=st.integers(1, 20),
         namespace=st.sampled_from(["", "", "adapter", None]),
         every_row=st.booleans(),
+        adapter=st.sampled_from([None, None, *"abc"]),
         copies=st.integers(1, 3),
     )
-    def arrive(self, tokens, new, namespace, every_row, copies):
+    def arrive(self, tokens, new, namespace, every_row, adapter, copies):
         room = self.bench.pool.blocks * self.bench.pool.block_size
         tokens = tokens[: room - 1]
         for _ in range(copies):
-            self.bench.add(tokens, min(new, room - len(tokens)), namespace, 0 if every_row else None)
+            self.bench.add(tokens, min(new, room - len(tokens)), namespace, 0 if every_row else None, adapter)
+
+    @rule(name=st.sampled_from("abc"))
+    def replace(self, name):
+        self.marks += 1
+        self.bench.store.register(self.bench.store.version(name, marked(self.marks)))
 
     @precondition(lambda self: self.bench.ends)
     @rule(count=st.integers(1, 6))
@@ -103,6 +127,9 @@ class Traffic(RuleBasedStateMachine):
     def teardown(self):
         if hasattr(self, "bench"):
             self.bench.finish()
+            slots = self.bench.store.slots
+            self.bench.store.close()
+            assert not slots.tenants()
             SEEN.append(self.bench.counters)
 
 
@@ -113,6 +140,15 @@ def test_any_traffic_ends_without_a_leak_a_shared_write_or_a_wrong_read():
     Traffic.TestCase.settings = settings(max_examples=120, stateful_step_count=25)
     Traffic.TestCase().runTest()
     assert sum(each.preemptions > 0 and each.cached_tokens > 0 for each in SEEN) > 10
+
+
+def test_a_sequence_that_waits_for_a_slot_is_not_passed():
+    bench = Bench(100, 4, 64, resident=1)
+    sequences = [bench.add([n], adapter=name) for n, name in enumerate("aaba")]
+    bench.step()
+    assert list(bench.ends) == sequences[2:]
+    bench.step()
+    assert list(bench.ends) == sequences[3:]
 
 
 def test_a_long_prompt_is_chunked_beside_decodes():
