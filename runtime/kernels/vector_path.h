@@ -28,6 +28,7 @@ struct Kernels {
   // `turned` has room for one head of keys.
   void (*store_tokens)(const attention::Job&, const attention::Task&, float* turned);
   void (*attend)(const attention::Job&, const attention::Task&, float* scratch);
+  void (*project_adapters)(const lora::Job&, int64_t first, int64_t last, int64_t count);
 };
 
 // Each may be called only on a CPU that has its instructions.

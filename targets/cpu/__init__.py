@@ -14,11 +14,11 @@ from tensorsmith.graph import files
 from tensorsmith.graph.tensors import FileTensor, dims
 from tensorsmith.progress import Advance
 from tensorsmith.targets import onnx_file
-from tensorsmith.targets.cpu import programs
+from tensorsmith.targets.cpu import adapted, programs
 
 
 def build(model: ir.Model, folder: Path, advance: Advance) -> TargetRecord:
-    lowered = lower(model, keep=is_native)
+    lowered = lower(adapted.fold(model), keep=is_native)
     programs.join(lowered)
     record = onnx_file.write(lowered, folder, advance)
     graph = files.load(folder.parent / record.model).graph
@@ -40,5 +40,6 @@ def is_native(node: ir.Node) -> bool:
         embedding_bag.matches(node)
         or paged_attention.matches(node)
         or experts.matches(node)
+        or adapted.matches(node)
         or (linear.matches(node) and linear.read(node).format != "fp32")
     )

@@ -10,6 +10,8 @@
 
 #include <cstdint>
 
+#include "lora/job.h"
+
 namespace tensorsmith::linear {
 
 enum class Format { kFp16, kInt8, kInt4, kFp32 };
@@ -69,6 +71,7 @@ struct Job {
   const float* residual;  // Null or [row][width].
   int64_t columns, width;
   float* output;
+  const lora::Job* adapters;  // Null, or what is added to the sums of some rows.
 };
 
 // One task's share of the output. Its sums are on the stack, which is why it is bounded.

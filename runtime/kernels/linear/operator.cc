@@ -18,7 +18,7 @@ StoredLayer read_layer(const ort::Node& node) {
   StoredLayer layer{};
   // The list of modules is one of strings, which cannot be read here, so messages go by the weight's name.
   layer.name = node.input_name(Operator::kWeight);
-  layer.format = Format(node.choice("format", {"fp16", "int8", "int4"}));
+  layer.format = Format(node.choice("format", {"fp16", "int8", "int4", "fp32"}));
   layer.inputs = node.integer("in_features");
   layer.block_size = node.integer("block_size");
   layer.gated = is_gated(node);
@@ -45,7 +45,9 @@ Operator::Operator(const ort::Node& node, const StoredLayer& layer)
       alpha_(node.real("alpha")),
       has_addend_(node.has_input(kAddend)),
       has_residual_(node.has_input(kResidual)),
-      packed_(layer, kernels_.lanes) {}
+      packed_(layer, kernels_.lanes) {
+  if (node.has_input(lora::kSlots)) sites_.emplace(node, name_, layer.columns);
+}
 
 void Operator::run(const ort::Call& call) const {
   Job job = packed_.job();
@@ -61,6 +63,8 @@ void Operator::run(const ort::Call& call) const {
   job.x = x.as<float>();
   int64_t rows = 1;
   for (size_t axis = 0; axis + 1 < shape.size(); ++axis) rows *= shape[axis];
+  std::optional<lora::Plan> adapters;
+  if (sites_ && rows > 0) job.adapters = adapters.emplace(*sites_, call, x, rows).project(kernels_);
 
   shape.back() = job.columns;
   if (has_addend_) job.addend = operand(call, kAddend, "an addend", shape);

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "linear/epilogue.h"
+#include "lora/kernel.h"
 
 namespace tensorsmith::linear {
 namespace {
@@ -53,6 +54,7 @@ void multiply(const Job& job, const Tile& tile) {
     return weights.codes + panel * weights.panel_bytes + input * input_bytes;
   };
 
+  if (job.adapters) lora::fetch<V>(job, tile);
   alignas(kCacheLine) float sums[kTileRows * kTileColumns];
   for (int64_t row = 0; row < tile.rows; ++row) {
     std::memset(sums + row * kTileColumns, 0, tile.panels * kPanel * sizeof(float));
@@ -84,6 +86,7 @@ void multiply(const Job& job, const Tile& tile) {
       }
     }
   }
+  if (job.adapters) lora::add<V>(job, tile, sums);
   finish<V>(job, tile, sums);
 }
 

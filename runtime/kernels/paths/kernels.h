@@ -7,6 +7,7 @@
 #include "linear/float_product.h"
 #include "linear/integers.h"
 #include "linear/rounding.h"
+#include "lora/kernel.h"
 
 namespace tensorsmith {
 namespace {
@@ -18,7 +19,8 @@ constexpr Kernels kKernels = {V::kLanes,
                               linear::multiply_floats<V>,
                               linear::multiply_integers<V>,
                               attention::store_tokens<V>,
-                              attention::attend<V>};
+                              attention::attend<V>,
+                              lora::project<V>};
 
 }  // namespace
 }  // namespace tensorsmith
