@@ -9,10 +9,10 @@ import onnx_ir as ir
 
 from tensorsmith.dialect import embedding_bag
 from tensorsmith.graph.builder import MODULE, Builder, producer, required
+from tensorsmith.passes.adapt.raw_sizes import RawSizes
 from tensorsmith.passes.adapt.rules import Rows, follow
 from tensorsmith.passes.fuse.matching import is_op
 from tensorsmith.passes.fuse.shape_rules import has_subgraph
-from tensorsmith.passes.fuse.sizes import Sizes
 from tensorsmith.passes.fuse.symbols import Size
 
 
@@ -23,7 +23,7 @@ class Ownership:
     """
 
     def __init__(self, model: ir.Model, batch_axis: str | None) -> None:
-        self._batch, self._sizes, self._build = batch_axis, Sizes(model), Builder(model.graph)
+        self._batch, self._sizes, self._build = batch_axis, RawSizes(model), Builder(model.graph)
         self._rows: dict[ir.Value, Rows] = {}
         self._lost: dict[ir.Value, str] = {}
         """Where each value lost its rows."""

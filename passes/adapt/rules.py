@@ -29,7 +29,7 @@ BATCH_FIRST = frozenset(
     GlobalAveragePool GlobalLpPool GlobalMaxPool GridSample GroupNormalization InstanceNormalization LpPool LRN
     MaxPool QLinearConv RotaryEmbedding SpaceToDepth STFT""".split()  # noqa: SIM905
 )
-IN_PLACE = frozenset({"CastLike", "Pad", "Resize", "ScatterElements", "ScatterND", "Tile"})
+IN_PLACE = frozenset({"CastLike", "Pad", "Resize", "Tile"})
 """An axis of the first operand that keeps its size keeps its order."""
 
 
@@ -80,6 +80,8 @@ class _Step:
         node = self.node
         if node.domain == DOMAIN:
             return self.dialect()
+        if node.op_type == "SequenceAt" and (split := producer(node.inputs[0], "SplitToSequence")):
+            return [self.chunk(split)]
         if node.domain != "" or (x := operand(node, 0)) is None or self.sizes.of(x) is None:
             return []
         rank, rows = len(self.dims(x)), self.known.get(x)
@@ -120,6 +122,8 @@ class _Step:
                 return self.gathered(x, required(node, 1))
             case "GatherElements" if not (rows and rows.axis == self.axis(0)):
                 return [rows, self.aligned(node.inputs[1])]
+            case "ScatterND" | "ScatterElements":
+                return [rows and self.scattered(rows, required(node, 1))]
             case "GatherND":
                 return self.indexed(x, required(node, 1))
         return []
@@ -173,14 +177,8 @@ class _Step:
         return [int(axis) % rank for axis in given]
 
     def numbers(self, index: int) -> list[Size] | None:
-        """The contents of a short input, also where only a `Constant` node or a cast holds them."""
-        value = operand(self.node, index)
-        if (contents := self.sizes.contents(value)) is not None:
-            return list(contents.flat)
-        while cast := producer(value, "Cast", "Reshape", "Unsqueeze"):
-            value = required(cast, 0)
-        tensor = None if value is None or value.is_graph_input() else ir.convenience.get_const_tensor(value)
-        return None if tensor is None else [int(each) for each in tensor.numpy().flat]
+        contents = self.sizes.contents(operand(self.node, index))
+        return None if contents is None else list(contents.flat)
 
     def einsum(self) -> list[Rows | None]:
         given, arrow, wanted = self.node.attributes["equation"].as_string().replace(" ", "").partition("->")
@@ -245,12 +243,50 @@ class _Step:
         from_indices = self.moved(indices, range(outer))
         if rows is None or not shared <= rows.axis < shared + depth:
             return [self.moved(x, [*range(shared), *[None] * depth, *range(outer, self.rank)]), from_indices]
+        return [self.moved(self.counter(rows, indices, rows.axis - shared), range(outer))]
+
+    def counter(self, rows: Rows, indices: ir.Value, position: int) -> ir.Value | None:
+        """That coordinate of `indices`, if it is `arange(batch)` and so takes each row to itself."""
         stack = producer(indices, "Concat")
-        column = stack.inputs[rows.axis - shared] if stack and len(stack.inputs) == depth else None
-        counter = column
-        while step := producer(counter, *RESHAPES, "Expand", "Cast", "Identity"):
-            counter = step.inputs[0]
-        if rows.stride != 1 or rows.picks is not None or (step := producer(counter, "Range")) is None:
-            return []
-        counts = [_Step(self.sizes, self.known, step, 0).numbers(index) for index in (0, 2)] == [[0], [1]]
-        return [self.moved(column, range(outer))] if counts else []
+        if stack is None or (len(stack.inputs),) != self.dims(indices)[-1:]:
+            return None
+        column = source = stack.inputs[position]
+        while step := producer(source, *RESHAPES, "Expand", "Cast", "Identity"):
+            source = step.inputs[0]
+        if rows.stride != 1 or rows.picks is not None or (step := producer(source, "Range")) is None:
+            return None
+        bounds = [_Step(self.sizes, self.known, step, 0).numbers(index) for index in (0, 2)]
+        return column if bounds == [[0], [1]] else None
+
+    def scattered(self, rows: Rows, indices: ir.Value) -> Rows | None:
+        """Indices that come from data could move one row into another's place."""
+        if self.node.op_type == "ScatterElements":
+            return None if rows.axis == self.axis(0) else rows
+        depth = (self.dims(indices) or ["unknown"])[-1]
+        untouched = isinstance(depth, int) and rows.axis >= depth
+        return (
+            rows if untouched or self.counter(rows, indices, rows.axis) or not _reads_data(indices) else None
+        )
+
+    def chunk(self, split: ir.Node) -> Rows | None:
+        whole = required(split, 0)
+        rank, rows = len(self.dims(whole)), self.known.get(whole)
+        if rows is None:
+            return None
+        axis = split.attributes.get_int("axis", 0) % rank
+        if rows.axis != axis:
+            return replace(rows, axis=rows.axis - (rank - self.rank) * (rows.axis > axis))
+        sizes = self.sizes.contents(operand(split, 1))
+        return rows if sizes is not None and all(self.whole_runs(rows, size) for size in sizes.flat) else None
+
+
+def _reads_data(value: ir.Value) -> bool:
+    """Whether it depends on more of the model's inputs than their shapes."""
+    seen, waiting = {value}, [value]
+    while waiting:
+        if (value := waiting.pop()).is_graph_input():
+            return True
+        if (node := value.producer()) and node.op_type not in ("Shape", "Size"):
+            waiting += set(filter(None, node.inputs)) - seen
+            seen.update(filter(None, node.inputs))
+    return False
