@@ -93,7 +93,8 @@ class Config(BaseModel):
 def _selects(names: list[str] | str, module: str) -> bool:
     if isinstance(names, str):
         return re.fullmatch(names, module) is not None
-    return any(f".{module}".endswith(f".{name}") for name in names)
+    parts = module.split(".")
+    return any(".".join(parts[start:]) in names for start in reversed(range(len(parts))))
 
 
 def _by_pattern(patterns: Mapping[str, T] | None, module: str, default: T) -> T:

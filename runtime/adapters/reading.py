@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import math
 import re
 from pathlib import Path
 
 import numpy as np
 
-from tensorsmith.adapters import AdapterRecord, Site, padded
+from tensorsmith.adapters import AdapterRecord, Site
 from tensorsmith.errors import AdapterError
 from tensorsmith.runtime.adapters.config import CONFIG, MERGE, Config, read_config
+from tensorsmith.runtime.adapters.filling import Placement, fill
 from tensorsmith.runtime.adapters.keys import ANOTHER_MODEL, Contents, Update, sort_keys
 from tensorsmith.runtime.adapters.originals import Originals, fingerprint_of
 from tensorsmith.runtime.adapters.packed import DTYPES, Packed
-from tensorsmith.runtime.adapters.tensor_file import Tensor, TensorFile
-from tensorsmith.signature import Array
+from tensorsmith.runtime.adapters.tensor_file import TensorFile
 
 WEIGHTS = "adapter_model.safetensors"
 PICKLED = "adapter_model.bin"
@@ -63,14 +62,15 @@ def _check_folder(folder: Path) -> None:
 def _read(file: TensorFile, config: Config, record: AdapterRecord, originals: Originals) -> Packed:
     contents = sort_keys(file.tensors.values(), record, originals)
     index, size = np.zeros((len(record.sites), 2), np.int64), 0
-    plan: list[tuple[Site, Update, int, int]] = []
+    plan: list[Placement] = []
     for number, site in enumerate(record.sites):
         if updates := [
             contents.updates[path] for path in (site.module, *site.aliases) if path in contents.updates
         ]:
             rank, *_ = [_checked_rank(each, site, config, record) for each in updates]
             _check_shared(file, config, site, updates, rank)
-            plan.append((site, updates[0], size, rank))
+            first = updates[0]
+            plan.append(Placement(first.down, first.up, config.scale(first.module, rank), size))
             index[number] = size, rank
             size += site.size(rank)
     for name, tensor in contents.copies:
@@ -80,11 +80,7 @@ def _read(file: TensorFile, config: Config, record: AdapterRecord, originals: Or
                 f"{ANOTHER_MODEL}. If it was trained, compile it into the model with `mode: merge`"
             )
     data = np.zeros(size, DTYPES[record.format])
-    for site, update, start, rank in plan:
-        middle = start + rank * padded(site.inputs)
-        down = data[start:middle].reshape(rank, -1)[:, : site.inputs]
-        up = data[middle : start + site.size(rank)].reshape(rank, -1)[:, : site.outputs]
-        _fill(down, up, file, update, config.scale(update.module, rank))
+    fill(data, file, plan)
     return Packed(index, data, _notes(config, record, contents))
 
 
@@ -130,33 +126,6 @@ def _check_shared(file: TensorFile, config: Config, site: Site, updates: list[Up
             f"{first.down.key!r} cannot be switched: the model holds that layer as "
             f"{' and '.join([site.module, *site.aliases])}, and the adapter does not update them alike. {MERGE}"
         )
-
-
-def _fill(down: Array, up: Array, file: TensorFile, update: Update, scale: float) -> None:
-    """Moves a power of two between the halves, so that both lie in the middle of a narrow float's range."""
-    first, second = file.read(update.down), file.read(update.up)
-    left, right = _peak(first, update.down), _peak(second, update.up) * abs(scale)
-    if not left or not right:
-        return
-    shift = 2.0 ** ((math.frexp(right)[1] - math.frexp(left)[1]) // 2 if left > 1e-300 else 0)
-    if max(left * shift, right / shift) > float(np.finfo(down.dtype).max):
-        advice = "Compile with `dtype: fp32` under `adapters`, or check" if down.itemsize == 2 else "Check"
-        raise AdapterError(
-            f"{update.down.key!r} and {update.up.key!r} reach {left:.3g} and, once scaled, {right:.3g}, which "
-            f"{down.dtype} cannot hold. {advice} whether its training diverged"
-        )
-    for out, values, factor in ((down, first, shift), (up, second.T, scale / shift)):
-        out[:] = values * (factor if 1e-30 < abs(factor) < 1e30 else np.float64(factor))
-
-
-def _peak(values: Array, tensor: Tensor) -> float:
-    if math.isfinite(peak := float(np.abs(values).max())):
-        return peak
-    position = np.argwhere(~np.isfinite(values))[0]
-    raise AdapterError(
-        f"{tensor.key!r} is not finite: it holds {'NaN' if np.isnan(values[*position]) else 'infinity'} at "
-        f"{position.tolist()}. Check whether its training diverged"
-    )
 
 
 def _notes(config: Config, record: AdapterRecord, contents: Contents) -> list[str]:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import json
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from tensorsmith.errors import AdapterError
+from tensorsmith.runtime.adapters.float16 import widen
 from tensorsmith.signature import Array
 from tensorsmith.units import format_bytes
 
@@ -60,11 +61,18 @@ class TensorFile:
             raise AdapterError(f"{name} has {format_bytes(size - end)} that belong to no tensor. {AGAIN}")
 
     def read(self, tensor: Tensor) -> Array:
-        """Floats of 16 bits are widened to 32."""
-        array = np.frombuffer(b"".join(self.chunks(tensor)), STORED_AS[tensor.dtype]).reshape(tensor.shape)
-        if tensor.dtype == "BF16":
+        return self.stack([tensor]).reshape(tensor.shape)
+
+    def stack(self, tensors: Sequence[Tensor]) -> Array:
+        """Tensors of one shape and type, along a new first axis. Floats of 16 bits are widened to 32."""
+        dtype = tensors[0].dtype
+        array = np.empty((len(tensors), *tensors[0].shape), STORED_AS[dtype])
+        for tensor, row in zip(tensors, array.reshape(len(tensors), -1), strict=True):
+            if os.preadv(self._descriptor, [row.data], tensor.start) < row.nbytes:
+                raise self._cut_short(tensor)
+        if dtype == "BF16":
             array = np.left_shift(array, 16, dtype=np.uint32).view(np.float32)
-        return array.astype(np.float32) if tensor.dtype == "F16" else array
+        return widen(array) if dtype == "F16" else array
 
     def chunks(self, tensor: Tensor) -> Iterator[bytes]:
         for start in range(tensor.start, tensor.stop, CHUNK_BYTES):
@@ -84,7 +92,8 @@ class TensorFile:
         except (KeyError, TypeError, ValueError):
             pass
         else:
-            whole = all(type(each) is int and each >= 0 for each in (*shape, start, stop))
+            numbers = (*shape, start, stop)
+            whole = set(map(type, numbers)) == {int} and min(numbers) >= 0
             stored = STORED_AS.get(dtype)
             if whole and (not stored or stop - start == math.prod(shape) * int(stored[-1])):
                 return Tensor(key, dtype, shape, data + start, data + stop)

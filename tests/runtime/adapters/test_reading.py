@@ -123,6 +123,11 @@ def test_fp16_holds_halves_of_any_balance(model, folder, factor):
     assert_as_peft(model, folder, 1e-3, format="fp16")
 
 
+def test_a_layer_whose_update_is_zero(model, folder):
+    edit_weights(folder, lambda tensors: tensors | {A: tensors[A] * 1e9, B: tensors[B] * 0})
+    assert_as_peft(model, folder, 1e-3, format="fp16")
+
+
 def test_a_saved_adapter_opens_as_it_was(model, saved, tmp_path):
     record = record_of(model, format="fp16")
     packed = read_adapter(saved, record)
