@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
+from tensorsmith.compiler.adapters.switching import Switching, routing_policy
 from tensorsmith.compiler.data import load_datasets
 from tensorsmith.compiler.data.windows import Author, generate_windows, load_windows, synthetic_windows
 from tensorsmith.compiler.export.source import Source
-from tensorsmith.compiler.interface import describe, describe_decoder
 from tensorsmith.compiler.recipe import GENERATED, RecipeFile
 from tensorsmith.compiler.stages import History, is_lossy
 from tensorsmith.compiler.trial import trial_decoder
 from tensorsmith.compiler.validation import reference
+from tensorsmith.compiler.validation.adapters.exams import AdapterExams, record_exams
+from tensorsmith.compiler.validation.adapters.routing import with_chosen
 from tensorsmith.compiler.validation.batches import BatchExam
 from tensorsmith.compiler.validation.decoder import limits
 from tensorsmith.compiler.validation.decoder.exam import DecoderExam
@@ -25,7 +28,7 @@ from tensorsmith.dialect import causal_attention, experts
 from tensorsmith.errors import RecipeError
 from tensorsmith.progress import Progress
 from tensorsmith.runtime.timing import Latency
-from tensorsmith.signature import Batch
+from tensorsmith.signature import Batch, Signature
 
 
 @dataclass(frozen=True)
@@ -44,16 +47,18 @@ class Evidence:
     """It needs no source, and may be slow."""
     data_hashes: list[dict[str, str]]
     source_latency: Latency | None = None
+    adapters: AdapterExams | None = None
 
 
-def gather_for_batches(file: RecipeFile, source: Source, history: History, progress: Progress) -> Evidence:
+def gather_for_batches(
+    file: RecipeFile, source: Source, signature: Signature, progress: Progress
+) -> Evidence:
     recipe = file.recipe
     if recipe.data.calibration == GENERATED:
         raise RecipeError(
             "only a decoder can write its own calibration text, and this model is none. Name a file of inputs",
             key=("data", "calibration"),
         )
-    signature = describe(history.model, source, recipe.axes)
     calibration, data = load_datasets(file, signature, source.preprocessing)
     judge = Judge(recipe.gates, signature, is_lossy(recipe))
     judge.check_recipe(has_labels=bool(data and data.labels))
@@ -69,11 +74,15 @@ def gather_for_batches(file: RecipeFile, source: Source, history: History, progr
 
 
 def gather_for_decoder(
-    file: RecipeFile, source: Source, record: DecoderRecord, history: History, progress: Progress
+    file: RecipeFile,
+    source: Source,
+    signature: Signature,
+    record: DecoderRecord,
+    history: History,
+    progress: Progress,
 ) -> Evidence:
     """The source is not timed: it runs without a cache and gives every token's logits, so a ratio would flatter."""
     recipe, unrounded, scratch = file.recipe, history.model, history.scratch
-    signature = describe_decoder(record, source, recipe.axes)
     judge = Judge(recipe.gates, signature, is_lossy(recipe))
     judge.check_recipe(has_labels=False, decoder=True)
     calibration, data = load_windows(file, record, source.text_files)
@@ -94,3 +103,17 @@ def gather_for_decoder(
 
     hashes = [each.hashes for each in (calibration, data) if each]
     return Evidence(judge, exam, steps if recipe.data.calibration else None, hashes)
+
+
+def gather_for_adapters(
+    base: Evidence, source: Source, switching: Switching, scratch: Path, progress: Progress
+) -> Evidence:
+    """A routed source is not timed: its reference runs in many small batches, so a ratio would flatter."""
+    routing = (switching.router, routing_policy(switching.section)) if switching.router else None
+    exam, adapters = record_exams(
+        base.exam, source, switching.adapters, switching.record, routing, scratch, progress
+    )
+    if routing:
+        judge = replace(base.judge, signature=with_chosen(switching.signature), routed=True)
+        base = replace(base, judge=judge, source_latency=None)
+    return replace(base, exam=exam, adapters=adapters)

@@ -6,7 +6,7 @@ import errno
 import hashlib
 import json
 import os
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, replace
 from importlib import metadata
 from pathlib import Path
@@ -14,14 +14,22 @@ from typing import Any
 
 import onnxruntime
 
-from tensorsmith.artifact import REPORT, SAMPLE, VALIDATION
+from tensorsmith.artifact import REPORT, VALIDATION
 from tensorsmith.artifact.manifest import Manifest, TargetRecord
 from tensorsmith.artifact.staging import Staging, stage
 from tensorsmith.artifact.writing import seal, to_json_bytes, write_atomically
+from tensorsmith.compiler.adapters.files import find_adapters
+from tensorsmith.compiler.adapters.switching import Switching, prepare_switching
 from tensorsmith.compiler.calibration import calibrate
-from tensorsmith.compiler.evidence import Evidence, gather_for_batches, gather_for_decoder
+from tensorsmith.compiler.evidence import (
+    Evidence,
+    gather_for_adapters,
+    gather_for_batches,
+    gather_for_decoder,
+)
 from tensorsmith.compiler.export import open_source
 from tensorsmith.compiler.export.source import Source
+from tensorsmith.compiler.interface import describe, describe_decoder
 from tensorsmith.compiler.recipe import RecipeFile, load_recipe
 from tensorsmith.compiler.report.page import render_report
 from tensorsmith.compiler.stages import History, choose_paging, choose_passes
@@ -72,10 +80,12 @@ def compile_recipe(recipe: Path, out: Path | None, progress: Progress) -> Compil
 
 def _compile(file: RecipeFile, staging: Staging, progress: Progress) -> Compiled:
     recipe = file.recipe
+    adapters = find_adapters(file) if recipe.adapters_in("switch") else []
 
     # All that needs the source comes first. It is freed before any target loads, so that the two are not in
     # memory together.
-    with closing(open_source(file, progress)) as source:
+    with ExitStack() as opened:
+        source = opened.enter_context(closing(open_source(file, progress)))
         history = History(source.export(), recipe, staging.scratch)
         lossless, lossy = choose_passes(recipe, source.decoder)
         paging = choose_paging(recipe, source.decoder)
@@ -89,9 +99,20 @@ def _compile(file: RecipeFile, staging: Staging, progress: Progress) -> Compiled
             paging(history.model)
             decoder = replace(decoder, pool=paging.pool)
         if decoder:
-            evidence = gather_for_decoder(file, source, decoder, history, progress)
+            signature = describe_decoder(decoder, source, recipe.axes)
         else:
-            evidence = gather_for_batches(file, source, history, progress)
+            signature = describe(history.model, source, recipe.axes)
+        switching = prepare_switching(
+            file, adapters, source, signature, history, staging.artifact, opened, progress
+        )
+        if decoder:
+            evidence = gather_for_decoder(file, source, signature, decoder, history, progress)
+        else:
+            evidence = gather_for_batches(
+                file, source, switching.signature if switching else signature, progress
+            )
+        if switching:
+            evidence = gather_for_adapters(evidence, source, switching, staging.scratch, progress)
 
     notes = [UNUSED_CALIBRATION] if evidence.calibration else []
     for narrowing in lossy:
@@ -100,6 +121,8 @@ def _compile(file: RecipeFile, staging: Staging, progress: Progress) -> Compiled
             calibrate(narrowing, history.last_lossless, data.batches, source.key, staging.scratch, progress)
             notes = [f"Calibrated on {data.description}", *data.notes]
         history.apply(narrowing, progress)
+    for each in switching.passes() if switching else ():
+        history.apply(each, progress)
     if paging:
         history.apply(paging, progress)
 
@@ -109,10 +132,10 @@ def _compile(file: RecipeFile, staging: Staging, progress: Progress) -> Compiled
             targets[name] = BUILDERS[name](history.model, staging.artifact / name, advance)
     for file_name, content in source.text_files.items():
         (staging.artifact / file_name).write_bytes(content)
-    manifest = _manifest(file, staging, source, history, evidence, decoder, targets)
+    manifest = _manifest(file, staging, source, history, evidence, decoder, switching, targets)
     manifest = seal(staging.artifact, replace(manifest, notes=[*manifest.notes, *notes]))
 
-    records, sample = validate_artifact(staging.artifact, history, evidence.judge, evidence.exam, progress)
+    records, samples = validate_artifact(staging.artifact, history, evidence, switching, progress)
     source_latency = evidence.source_latency and asdict(evidence.source_latency)
     validation = {"id": manifest.id, "source_latency": source_latency, "targets": records}
     report = render_report(manifest, validation)
@@ -123,8 +146,9 @@ def _compile(file: RecipeFile, staging: Staging, progress: Progress) -> Compiled
 
     (staging.artifact / VALIDATION).write_bytes(to_json_bytes(validation))
     (staging.artifact / REPORT).write_bytes(report)
-    if sample:
-        (staging.artifact / SAMPLE).write_bytes(sample)
+    for file_name, content in samples.items():
+        (staging.artifact / file_name).parent.mkdir(exist_ok=True)
+        (staging.artifact / file_name).write_bytes(content)
     manifest = seal(staging.artifact, manifest)
     staging.commit()
     failed_report.unlink(missing_ok=True)
@@ -138,9 +162,11 @@ def _manifest(
     history: History,
     evidence: Evidence,
     decoder: DecoderRecord | None,
+    switching: Switching | None,
     targets: dict[str, TargetRecord],
 ) -> Manifest:
-    hashes = [source.hashes, *evidence.data_hashes]
+    adapter_hashes = switching.hashes() if switching else []
+    hashes = [source.hashes, *evidence.data_hashes, *adapter_hashes]
     versions = {
         "tensorsmith": VERSION,
         "onnx": metadata.version("onnx"),
@@ -155,6 +181,8 @@ def _manifest(
             asdict(decoder),
             [hashlib.sha256(each).hexdigest() for each in source.text_files.values()],
         ]
+    if switching:
+        contents += [list(switching.record.files), switching.router and switching.router.key]
     return Manifest(
         id=hash_json([file.resolved(), ordered, contents, source.key, VERSION]),
         name=file.recipe.name,
@@ -168,14 +196,16 @@ def _manifest(
             "hashes": source.hashes,
             "weight_bytes": weight_bytes(history.exported),
             "has_experts": any(map(experts.matches, history.last_lossless.graph)),
-        },
+        }
+        | (switching.provenance() if switching else {}),
         versions=versions | source.versions,
         signature=evidence.judge.signature,
         passes=[log.to_json() for log in logs],
         lossy=evidence.judge.lossy,
-        notes=source.notes,
+        notes=source.notes + (switching.notes if switching else []),
         targets=targets,
         decoder=decoder,
+        adapters=switching.record if switching else None,
     )
 
 

@@ -7,11 +7,13 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from tensorsmith.adapters import StoreFormat
 from tensorsmith.compiler.recipe import PageKvSection, Recipe
 from tensorsmith.decoder import DecoderRecord
 from tensorsmith.errors import RecipeError
 from tensorsmith.graph import files
 from tensorsmith.graph.builder import tensor_of
+from tensorsmith.passes.adapt import Adapt
 from tensorsmith.passes.base import LossyPass, Pass
 from tensorsmith.passes.fuse import Fuse
 from tensorsmith.passes.page_kv import PageKV
@@ -19,6 +21,7 @@ from tensorsmith.passes.quantize import Quantize
 from tensorsmith.passes.quantize.plan import WeightPlan
 from tensorsmith.passes.quantize_tables import QuantizeTables, TablePlan
 from tensorsmith.passes.recognise import Recognise
+from tensorsmith.passes.route import Route
 from tensorsmith.progress import Progress
 
 NOTHING_TO_DO = {
@@ -27,6 +30,8 @@ NOTHING_TO_DO = {
     "quantize_tables": "the model has no embedding table that it may narrow",
     "page_kv": "the model has no causal attention",
 }
+LATE_PASSES = (LossyPass, Adapt, Route, PageKV)
+"""They round the graph, or give it inputs that the source does not have."""
 
 
 def choose_passes(recipe: Recipe, decoder: DecoderRecord | None = None) -> tuple[list[Pass], list[LossyPass]]:
@@ -67,11 +72,21 @@ def choose_paging(recipe: Recipe, decoder: DecoderRecord | None) -> PageKV | Non
     if decoder is None or (asked is None and "page_kv" in recipe.passes.model_fields_set):
         return None
     pool = asked or PageKvSection()
-    format = pool.dtype or ("fp16" if is_lossy(recipe) else "fp32")
+    format = pool.dtype or ("fp16" if _narrows(recipe) else "fp32")
     return PageKV(format, pool.block_size, blocks=pool.blocks, memory=pool.memory, context=decoder.context)
 
 
+def adapter_format(recipe: Recipe) -> StoreFormat:
+    return (recipe.adapters and recipe.adapters.dtype) or ("fp16" if _narrows(recipe) else "fp32")
+
+
 def is_lossy(recipe: Recipe) -> bool:
+    return _narrows(recipe) or bool(
+        recipe.adapters and recipe.adapters.lora and adapter_format(recipe) != "fp32"
+    )
+
+
+def _narrows(recipe: Recipe) -> bool:
     passes = recipe.passes
     narrow_cache = passes.page_kv is not None and passes.page_kv.dtype not in (None, "fp32")
     return bool(passes.quantize or passes.quantize_tables or narrow_cache)
@@ -99,9 +114,16 @@ class History:
 
     @property
     def last_lossless(self) -> ir.Model:
-        """For a decoder, it has no pool."""
-        later = (step.before for step in self.steps if isinstance(step.applied, LossyPass | PageKV))
-        return next(later, self.model)
+        """It takes no adapters and, for a decoder, has no pool."""
+        return self._before(LATE_PASSES)
+
+    @property
+    def base(self) -> ir.Model:
+        """`last_lossless`, once quantized."""
+        return self._before((Adapt, PageKV))
+
+    def _before(self, kinds: tuple[type[Pass], ...]) -> ir.Model:
+        return next((step.before for step in self.steps if isinstance(step.applied, kinds)), self.model)
 
     def apply(self, each: Pass, progress: Progress) -> None:
         with progress.stage(f"Pass: {each.name}"):

@@ -13,6 +13,7 @@ import onnx_ir as ir
 from tensorsmith.decoder import BLOCK_TABLES, DecoderRecord
 from tensorsmith.passes.page_kv import PageKV
 from tensorsmith.progress import ignore
+from tensorsmith.runtime.adapters import Store
 from tensorsmith.runtime.decoding import Decoder
 from tensorsmith.runtime.executor import Executor
 from tensorsmith.runtime.threads import usable_cpus
@@ -32,7 +33,7 @@ def trial_engine(model: ir.Model, scratch: Path, target: str = "cpu") -> Iterato
 
 @contextmanager
 def trial_decoder(
-    model: ir.Model, record: DecoderRecord, scratch: Path, target: str = "cpu"
+    model: ir.Model, record: DecoderRecord, scratch: Path, target: str = "cpu", adapters: Store | None = None
 ) -> Iterator[Decoder]:
     """A graph without a pool gets one in float32, which holds a whole context."""
     if all(value.name != BLOCK_TABLES for value in model.graph.inputs):
@@ -40,5 +41,8 @@ def trial_decoder(
         model = paging(model).model
         blocks = max(paging.pool.blocks, -(-record.longest // paging.pool.block_size))
         record = replace(record, pool=replace(paging.pool, blocks=blocks))
-    with trial_engine(model, scratch, target) as executor, closing(Decoder(executor, record, {})) as decoder:
+    with (
+        trial_engine(model, scratch, target) as executor,
+        closing(Decoder(executor, record, {}, adapters)) as decoder,
+    ):
         yield decoder

@@ -9,10 +9,12 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
+from tensorsmith.compiler.adapters.files import AdapterFiles
 from tensorsmith.compiler.export.failures import blaming
 from tensorsmith.compiler.export.hf_files import ModelFiles
-from tensorsmith.compiler.export.weights import listing
+from tensorsmith.compiler.export.weights import listing, read_weights
 from tensorsmith.errors import ModelError
+from tensorsmith.runtime.adapters.keys import PEFT_PREFIX
 
 UNUSED_HEADS = frozenset(
     {
@@ -28,7 +30,7 @@ UNUSED_HEADS = frozenset(
 """Parts that pretraining leaves in a checkpoint, and that a model for another task does not have."""
 
 
-def load_config(files: ModelFiles) -> Any:
+def load_config(files: ModelFiles, merged: AdapterFiles | None = None) -> Any:
     with blaming(f"reading {files.config}"):
         written = json.loads(files.config.read_bytes())
         needs_code = "auto_map" in written and written.get("model_type") not in transformers.CONFIG_MAPPING
@@ -42,6 +44,10 @@ def load_config(files: ModelFiles) -> Any:
             f"{files.written} needs code from its own repository, which tensorsmith never runs. "
             "Build it in a Python file of yours, and name that as `model.torch`"
         )
+    if merged and not is_decoder(config):
+        from tensorsmith.compiler.export.lora.heads import adopt_task
+
+        adopt_task(config, merged)
     if kind := _unsupported_kind(config):
         raise ModelError(
             f"{files.written} is {kind} ({config.model_type}), which is not supported in this version. "
@@ -54,7 +60,7 @@ def load_config(files: ModelFiles) -> Any:
     return config
 
 
-def load_model(files: ModelFiles, config: Any) -> tuple[Any, list[str]]:
+def load_model(files: ModelFiles, config: Any, merged: AdapterFiles | None = None) -> tuple[Any, list[str]]:
     """The model in float32, and notes on how it was read."""
     notes = []
     if (stored := str(config.dtype or "float32").removeprefix("torch.")) != "float32":
@@ -80,9 +86,13 @@ def load_model(files: ModelFiles, config: Any) -> tuple[Any, list[str]]:
             **eager,
         )
     unused = {key for key in report["unexpected_keys"] if UNUSED_HEADS & set(key.split(".")[:2])}
+    brought = set()
+    if merged:
+        with merged.at_fault():
+            brought = {key.removeprefix(PEFT_PREFIX) for key in read_weights(merged.weights)}
     faults = {
-        "missing from the checkpoint, which would be random": report["missing_keys"],
-        "of the wrong shape": [name for name, *_ in report["mismatched_keys"]],
+        "missing from the checkpoint, which would be random": set(report["missing_keys"]) - brought,
+        "of the wrong shape": [name for name, *_ in report["mismatched_keys"] if name not in brought],
         "not in the model": set(report["unexpected_keys"]) - unused,
     }
     if any(faults.values()):

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import transformers
 
+from tensorsmith.compiler.adapters.files import find_merged
 from tensorsmith.compiler.export.causal_lm.source import CausalLMSource
 from tensorsmith.compiler.export.hf_files import ModelFiles
 from tensorsmith.compiler.export.hf_loading import is_decoder, load_config
@@ -19,7 +20,7 @@ from tensorsmith.progress import Progress
 def open_hugging_face(file: RecipeFile, progress: Progress) -> HuggingFaceSource:
     with quiet(), _no_bars():
         files = ModelFiles(file)
-        config = load_config(files)
+        config = load_config(files, find_merged(file))
         kind = CausalLMSource if is_decoder(config) else HuggingFaceSource
         return kind(file, files, config, progress)
 

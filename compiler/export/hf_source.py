@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 
+from tensorsmith.compiler.adapters.files import find_merged
 from tensorsmith.compiler.export import hf_preprocessing
 from tensorsmith.compiler.export.example import Limits
 from tensorsmith.compiler.export.failures import blaming
@@ -38,11 +39,11 @@ COMPANIONS = (
 
 class HuggingFaceSource(ModuleSource):
     def __init__(self, file: RecipeFile, files: ModelFiles, config: Any, progress: Progress) -> None:
-        super().__init__(progress)
+        super().__init__(progress, find_merged(file))
         self.versions["transformers"] = transformers.__version__
         with blaming(f"reading the checkpoint of {files.written}"):
             paths = [files.config, *files.checkpoint()]
-        model, self.notes = load_model(files, config)
+        model, self.notes = load_model(files, config, self.merged)
         self.prepare(model, files, file)
         hashes = {path: hash_file(path) for path in paths}
         self.seal(files.config.parent, sorted(hashes.values()))
@@ -54,7 +55,7 @@ class HuggingFaceSource(ModuleSource):
         self.hashes = {
             file.portable(path) if files.is_local else f"{files.written}/{path.name}": digest
             for path, digest in hashes.items()
-        }
+        } | (self.merged.hashes if self.merged else {})
 
     def prepare(self, model: Any, files: ModelFiles, file: RecipeFile) -> None:
         """Learns what the model takes, and adopts it."""

@@ -17,6 +17,7 @@ import torch
 
 import tensorsmith.dialect
 import tensorsmith.graph
+from tensorsmith.compiler.adapters.files import AdapterFiles
 from tensorsmith.compiler.cache import cached
 from tensorsmith.compiler.export.bounds import Bounds, confirm_bounds
 from tensorsmith.compiler.export.calling import Caller
@@ -24,13 +25,14 @@ from tensorsmith.compiler.export.example import Limits, find_example
 from tensorsmith.compiler.export.failures import blaming
 from tensorsmith.compiler.export.fingerprint import Fingerprint, hash_tensor
 from tensorsmith.compiler.export.quiet import quiet
-from tensorsmith.compiler.export.source import Source
-from tensorsmith.compiler.export.state import make_float32
+from tensorsmith.compiler.export.source import Mix, Source
+from tensorsmith.compiler.export.state import identity, make_float32, registered
 from tensorsmith.compiler.trial import trial_engine
 from tensorsmith.errors import ModelError
 from tensorsmith.graph import files
 from tensorsmith.hashing import hash_file, hash_json
 from tensorsmith.progress import Progress
+from tensorsmith.runtime.adapters.originals import Originals, fingerprints
 from tensorsmith.runtime.threads import usable_cpus
 from tensorsmith.signature import Batch, TensorSpec
 from tensorsmith.version import VERSION
@@ -44,7 +46,9 @@ class ModuleSource(Source):
 
     framework = "PyTorch"
 
-    def __init__(self, progress: Progress) -> None:
+    def __init__(self, progress: Progress, merged: AdapterFiles | None = None) -> None:
+        self.merged = merged
+        """The adapter that `adopt` folds into the module."""
         self.progress = progress
         self.notes = []
         self.default_axes = {}
@@ -69,11 +73,22 @@ class ModuleSource(Source):
         self._caller = Caller(module, [spec.name for spec in specs], widen=bool(found))
         # One thread, since the order of a sum, and so the key, would depend on their number.
         with self._running(threads=1):
+            if self.merged:
+                self._merge(self.merged)
             self._example = find_example(self._caller, specs, limits)
         self.working_sizes = self._example.sizes
 
+    def _merge(self, adapter: AdapterFiles) -> None:
+        from tensorsmith.compiler.export.lora.merging import merge
+
+        caller = self._open()
+        doubts = merge(caller.model, adapter, lambda: find_example(caller, self._specs, self._limits).outputs)
+        self.notes += adapter.merged_notes(doubts)
+        self.versions["peft"] = version("peft")
+        release_memory()
+
     def seal(self, folder: Path, contents: object) -> None:
-        """Sets `key`. `contents` stands for the files that the model was built from."""
+        """Sets `key`. `contents` stands for the files that the model was built from, but for its adapter's."""
         folders = (
             Path(__file__).parent,
             *map(Path, (*tensorsmith.graph.__path__, *tensorsmith.dialect.__path__)),
@@ -92,6 +107,7 @@ class ModuleSource(Source):
                     for axis, size in self._example.sizes.items()
                 },
                 "files": contents,
+                "adapter": self.merged and list(self.merged.hashes.values()),
                 "module": Fingerprint(folder).of(self._open().model),
                 "outputs": [[name, hash_tensor(each)] for name, each in self._example.outputs.items()],
             }
@@ -115,6 +131,30 @@ class ModuleSource(Source):
     def runner(self) -> Iterator[Callable[[Batch], Batch]]:
         with self._running(usable_cpus()), torch.inference_mode():
             yield self._call
+
+    @contextmanager
+    def with_adapters(self, adapters: Sequence[AdapterFiles]) -> Iterator[Mix]:
+        with self._running(usable_cpus()):
+            from tensorsmith.compiler.export.lora.mixing import holding
+
+            with holding(self._open().model, adapters) as set_shares:
+
+                def mix(batch: Batch, shares: Sequence[float]) -> Batch:
+                    set_shares(shares)
+                    with torch.inference_mode():
+                        return self._call(batch)
+
+                yield mix
+
+    def fingerprints(self) -> Originals:
+        model, tables = self._open().model, []
+        for getter in ("get_input_embeddings", "get_output_embeddings"):
+            with suppress(AttributeError, NotImplementedError):
+                tables += getattr(model, getter)().parameters()
+        named = registered(model)
+        found = {identity(each): each for each in tables}
+        hashes = {key: fingerprints(each.numpy(force=True)) for key, each in found.items()}
+        return {name: hashes[identity(each)] for name, each in named.items() if identity(each) in hashes}
 
     def _call(self, batch: Batch) -> Batch:
         caller = self._open()

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 import onnxruntime
 
+from tensorsmith.compiler.adapters.files import AdapterFiles
+from tensorsmith.compiler.export.lora.onnx_weights import SHARES, add_updates
 from tensorsmith.compiler.export.onnx_cleaning import open_model
 from tensorsmith.errors import ModelError
 from tensorsmith.graph.checking import skeleton
@@ -28,9 +31,12 @@ HUGE_MATRIX_BYTES = 1 << 27
 
 
 class Reference:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, adapters: Sequence[AdapterFiles] = ()) -> None:
+        """With `adapters`, the graph also takes `SHARES`."""
         self._name = path.name
         model = open_model(path)
+        if adapters:
+            add_updates(model, adapters)
         fence(model)
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4
@@ -69,9 +75,10 @@ class Reference:
         }
         return {name: ir.DataType[match[1].upper()] for name, match in found.items() if match}
 
-    def run(self, batch: Batch) -> Batch:
+    def run(self, batch: Batch, shares: Sequence[float] = ()) -> Batch:
+        feed = {**batch, SHARES: np.array(shares, np.float32)} if shares else batch
         try:
-            results = self._session.run(self._outputs, batch)
+            results = self._session.run(self._outputs, feed)
         except Exception as error:
             shapes = ", ".join(f"{name} {list(np.shape(array))}" for name, array in batch.items())
             raise ModelError(

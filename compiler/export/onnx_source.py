@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
 import onnx
 import onnx_ir as ir
 import onnxruntime
 
+from tensorsmith.compiler.adapters.files import AdapterFiles, find_merged
+from tensorsmith.compiler.export.lora.onnx_weights import merge_update
 from tensorsmith.compiler.export.onnx_axes import Axes
 from tensorsmith.compiler.export.onnx_cleaning import open_model
 from tensorsmith.compiler.export.onnx_opset import raise_opset
 from tensorsmith.compiler.export.onnx_reference import Reference, check_kernels
-from tensorsmith.compiler.export.source import Source
+from tensorsmith.compiler.export.source import Mix, Source
 from tensorsmith.compiler.recipe import RecipeFile
 from tensorsmith.errors import ModelError, RecipeError
 from tensorsmith.graph import files
@@ -34,6 +39,10 @@ class OnnxSource(Source):
         paths = (self._path, *files.data_files(self._path))
         digests = [hash_file(path) for path in paths]
         self.hashes = dict(zip(map(file.portable, paths), digests, strict=True))
+        self._merged = find_merged(file)
+        if self._merged:
+            self.hashes |= self._merged.hashes
+            digests += self._merged.hashes.values()
         self.versions = {"onnx": onnx.__version__, "onnxruntime": onnxruntime.__version__}
         self.key = hash_json([digests, self.versions, VERSION])
         self.default_axes = {}
@@ -42,6 +51,7 @@ class OnnxSource(Source):
 
     def export(self) -> ir.Model:
         model = open_model(self._path)
+        merged = self._merged.merged_notes(merge_update(model, self._merged)) if self._merged else []
         reference = Reference(self._path)
         types = reference.output_types()
         for value in model.graph.outputs:
@@ -50,7 +60,7 @@ class OnnxSource(Source):
         _check_interface(model.graph, self._path.name)
         axes = Axes(model.graph, reference.run)
         try:
-            self.notes = axes.name_inputs()
+            self.notes = axes.name_inputs() + merged
             # The first inference gives the ranks that let old operators keep their simplest form.
             infer_shapes(model)
             declared = [value.meta.get("declared") for value in model.graph.outputs]
@@ -71,8 +81,13 @@ class OnnxSource(Source):
 
     def run(self, batch: Batch) -> Batch:
         if self._reference is None:
-            self._reference = Reference(self._path)
-        return self._reference.run(batch)
+            self._reference = Reference(self._path, [self._merged] if self._merged else [])
+        return self._reference.run(batch, [1.0] if self._merged else [])
+
+    @contextmanager
+    def with_adapters(self, adapters: Sequence[AdapterFiles]) -> Iterator[Mix]:
+        self._reference = None
+        yield Reference(self._path, adapters).run
 
     def close(self) -> None:
         self._reference = None

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import MappingProxyType
+from typing import Protocol
 
 import onnx_ir as ir
 
+from tensorsmith.compiler.adapters.files import AdapterFiles
 from tensorsmith.decoder import DecoderRecord
+from tensorsmith.runtime.adapters.originals import Originals
 from tensorsmith.signature import Axis, Batch
 
 
@@ -24,6 +27,12 @@ class Preprocessing:
     pictures: Callable[[Sequence[Path]], Batch] | None = None
     labels: dict[str, int] = field(default_factory=dict)
     """The class that each of the model's label names stands for."""
+
+
+class Mix(Protocol):
+    """The source's outputs where every layer gains each adapter's update, times that adapter's share."""
+
+    def __call__(self, batch: Batch, shares: Sequence[float]) -> Batch: ...
 
 
 class Source(abc.ABC):
@@ -66,6 +75,14 @@ class Source(abc.ABC):
     def runner(self) -> Iterator[Callable[[Batch], Batch]]:
         """`run` with its setup done once, so that timing it does not charge the source for our own work."""
         yield self.run
+
+    @abc.abstractmethod
+    def with_adapters(self, adapters: Sequence[AdapterFiles]) -> AbstractContextManager[Mix]:
+        """The reference for switched adapters. Meanwhile, nothing else may use the source."""
+
+    def fingerprints(self) -> Originals:
+        """Of the weights that PEFT may save, unchanged, beside an adapter."""
+        return {}
 
     @abc.abstractmethod
     def close(self) -> None:

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from tensorsmith.compiler.adapters.files import find_merged
 from tensorsmith.compiler.export.example import Limits
 from tensorsmith.compiler.export.failures import blaming
 from tensorsmith.compiler.export.module_source import ModuleSource
@@ -35,7 +36,7 @@ KEY = ("model", "torch")
 
 class TorchSource(ModuleSource):
     def __init__(self, file: RecipeFile, progress: Progress) -> None:
-        super().__init__(progress)
+        super().__init__(progress, find_merged(file))
         recipe = file.recipe
         written, _, self._function = str(recipe.model.torch).rpartition(":")
         self._path = _existing(file, written, KEY)
@@ -54,6 +55,7 @@ class TorchSource(ModuleSource):
         read = self._code.files({kind for child in module.modules() for kind in type(child).__mro__})
         hashes = {path: hash_file(path) for path in sorted(read | {self._path, weights or self._path})}
         self.hashes = {file.portable(path): digest for path, digest in hashes.items()}
+        self.hashes |= self.merged.hashes if self.merged else {}
         self.seal(file.folder, [self._function, sorted(hashes.values())])
 
     def interface(

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
+from tensorsmith.compiler.recipe.adapter_checks import check_adapters
 from tensorsmith.compiler.recipe.file import RecipeFile
 from tensorsmith.compiler.recipe.sections import GENERATED, Recipe
 from tensorsmith.compiler.recipe.values import suggest
@@ -18,6 +19,7 @@ from tensorsmith.errors import RecipeError
 def check_recipe(file: RecipeFile) -> Iterator[RecipeError]:
     yield from _check_model(file.recipe)
     yield from _check_axes(file.recipe)
+    yield from check_adapters(file.recipe)
     yield from _check_quantize(file.recipe)
     yield from _check_pool(file.recipe)
     yield from _check_needs_for_data(file.recipe)
@@ -134,26 +136,40 @@ def _check_needs_for_data(recipe: Recipe) -> Iterator[RecipeError]:
 
 def _check_files(file: RecipeFile) -> Iterator[RecipeError]:
     model, data = file.recipe.model, file.recipe.data
-    if model.torch:
-        script, _, function = model.torch.rpartition(":")
-        if script and all(part.isidentifier() for part in function.split(".")):
-            yield from _check_path(file, ("model", "torch"), script, "file")
-        else:
-            yield RecipeError(
-                f"model.torch is {model.torch!r}. Write a file and a function, as in model.py:build",
-                key=("model", "torch"),
-            )
-    if model.hf and (not is_hub_id(model.hf) or os.path.exists(file.resolve(model.hf))):  # noqa: PTH110
-        yield from _check_path(file, ("model", "hf"), model.hf, "folder")
+    yield from _check_function(file, ("model", "torch"), model.torch)
+    yield from _check_folder_or_id(file, ("model", "hf"), model.hf)
     yield from _check_path(file, ("model", "weights"), model.weights, "file")
     yield from _check_path(file, ("model", "onnx"), model.onnx, "file")
     if data.calibration != GENERATED:
         yield from _check_path(file, ("data", "calibration"), data.calibration, None)
     yield from _check_path(file, ("data", "validation"), data.validation, None)
+    if adapters := file.recipe.adapters:
+        for name, written in adapters.lora.items():
+            yield from _check_folder_or_id(file, ("adapters", "lora", name), written)
+        if router := adapters.router:
+            yield from _check_function(file, ("adapters", "router", "torch"), router.torch)
+            yield from _check_path(file, ("adapters", "router", "weights"), router.weights, "file")
+
+
+def _check_function(file: RecipeFile, key: tuple[str, ...], written: str | None) -> Iterator[RecipeError]:
+    if not written:
+        return
+    script, _, function = written.rpartition(":")
+    if script and all(part.isidentifier() for part in function.split(".")):
+        yield from _check_path(file, key, script, "file")
+    else:
+        yield RecipeError(
+            f"{'.'.join(key)} is {written!r}. Write a file and a function, as in {key[-2]}.py:build", key=key
+        )
+
+
+def _check_folder_or_id(file: RecipeFile, key: tuple[str, ...], written: str | None) -> Iterator[RecipeError]:
+    if written and (not is_hub_id(written) or os.path.exists(file.resolve(written))):  # noqa: PTH110
+        yield from _check_path(file, key, written, "folder")
 
 
 def _check_path(
-    file: RecipeFile, key: tuple[str, str], written: str | None, wanted: Literal["file", "folder"] | None
+    file: RecipeFile, key: tuple[str, ...], written: str | None, wanted: Literal["file", "folder"] | None
 ) -> Iterator[RecipeError]:
     if written is None:
         return

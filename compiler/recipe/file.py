@@ -40,9 +40,16 @@ class RecipeFile:
     def resolved(self) -> dict[str, Any]:
         """The recipe as plain data, with its defaults filled in and without absolute paths."""
         content = self.recipe.model_dump(mode="json", by_alias=True)
-        for section in (content["model"], content["data"]):
+        adapters = content["adapters"] or {}
+        for section in (
+            content["model"],
+            content["data"],
+            adapters.get("lora", {}),
+            adapters.get("router") or {},
+        ):
             for name, written in section.items():
-                if isinstance(written, str) and written.startswith(("/", "~")):
+                is_name = section is adapters.get("router") and name == "fallback"
+                if isinstance(written, str) and written.startswith(("/", "~")) and not is_name:
                     section[name] = self.portable(self.resolve(written))
         return content
 

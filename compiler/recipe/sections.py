@@ -24,6 +24,9 @@ AdapterMode = Literal["switch", "merge"]
 
 GENERATED = "generated"
 """As `data.calibration`, has a decoder write its own text."""
+MOST_RESIDENT = 4096
+SPARE_SLOTS = 8
+"""A router's heads are always resident. By default at least this many other adapters fit beside them."""
 
 _Text = Annotated[str, BeforeValidator(values.text)]
 _Switch = Annotated[bool, BeforeValidator(values.switch)]
@@ -123,12 +126,22 @@ class AdaptersSection(Section):
     """The highest rank that an adapter may have."""
     layers: Annotated[list[_Text], BeforeValidator(values.names, json_schema_input_type=list[str] | str)] = []
     """Names or globs of the linear layers that may take an adapter. By default all of them."""
-    resident: Annotated[int, Field(ge=1, le=4096), BeforeValidator(values.whole_number)] = 32
+    resident: Annotated[int, Field(ge=1, le=MOST_RESIDENT), BeforeValidator(values.whole_number)] = 32
     """How many adapters are in memory at once. The least recently used makes room."""
     dtype: Annotated[StoreFormat, values.choice(StoreFormat)] | None = None
     """How adapters are held. By default fp32 in a lossless recipe, and otherwise fp16."""
     router: RouterSection | None = None
     """Chooses each row's adapter."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _leave_room_beside_heads(cls, written: Any) -> Any:
+        routed = isinstance(written, dict) and written.get("router") and isinstance(written.get("lora"), dict)
+        if routed and written.get("resident") is None:
+            wanted = len(written["lora"]) + SPARE_SLOTS
+            if wanted > cls.model_fields["resident"].default:
+                return {**written, "resident": min(wanted, MOST_RESIDENT)}
+        return written
 
 
 class QuantizeSection(Section):
@@ -263,3 +276,6 @@ class Recipe(Section):
     """The engines to build, by default cpu alone. The first is the one that is loaded by default."""
     gates: GatesSection = Field(default_factory=GatesSection, alias="validate")
     """What each engine must reach against the source model."""
+
+    def adapters_in(self, mode: AdapterMode) -> AdaptersSection | None:
+        return self.adapters if self.adapters and self.adapters.mode == mode else None

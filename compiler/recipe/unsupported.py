@@ -10,7 +10,6 @@ from tensorsmith.errors import RecipeError
 
 # The key (* is any name), the value (None is any), and what to do instead.
 UNSUPPORTED: tuple[tuple[str, str | None, str], ...] = (
-    ("adapters", None, "Merge the adapter into the model first, and remove the key"),
     ("passes.place_tables", None, "Remove the key"),
     ("passes.split", None, "Remove the key"),
     ("passes.quantize", "auto", "Choose a precision, as in {weights: int8}"),

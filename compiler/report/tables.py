@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from tensorsmith.adapters import CHOSEN
 from tensorsmith.artifact.manifest import Manifest
 from tensorsmith.decoder import LOGITS, DecoderRecord
 from tensorsmith.units import format_bytes, format_figure, format_ms
@@ -18,6 +19,8 @@ DECODED = f"{LOGITS} (decode)"
 UNSTEADY = 20
 """A p99 this many times the p50 means that other work took the CPUs."""
 
+SUMMARY_ADAPTERS = 12
+GATE_HEADER = ("Gate", "Output", "Limit", "Measured", "95% interval", "Result")
 FIGURE_TITLES = {
     "auc": "AUC",
     "accuracy": "Accuracy",
@@ -49,6 +52,8 @@ def summary(manifest: Manifest, validation: Record) -> Table:
         ]
     ]
     outputs = [spec.name for spec in manifest.signature.outputs]
+    if manifest.adapters and manifest.adapters.routed:
+        outputs.remove(CHOSEN)
     paths = {LOGITS: "prefill", DECODED: "decode"} if manifest.decoder else {}
     for output in paths or outputs:
         figures = [record["figures"].get(output, {}) for record in records.values()]
@@ -76,6 +81,7 @@ def summary(manifest: Manifest, validation: Record) -> Table:
         rows.append(row)
     if manifest.decoder:
         rows += _decoder_rows(manifest.decoder, records)
+    rows += _adapter_rows(records)
     rows.append(["Validation", "", *(record["status"] for record in validation["targets"].values())])
     return Table(manifest.name, ["", f"Source ({manifest.source['framework']})", *records], rows)
 
@@ -100,7 +106,12 @@ def _decoder_rows(decoder: DecoderRecord, records: Record) -> list[list[str]]:
 
 def gates(validation: Record) -> list[Table]:
     first, later = _first_and_later(validation)
-    return [_gates("Gates", first), *([_gates("Gates, when validated again", later)] if later else [])]
+    found = []
+    for when, records in (("", first), (", when validated again", later)):
+        found += [_gates(f"Gates{when}", records)] if records else []
+        if any("adapters" in record for record in records.values()):
+            found.append(_adapter_gates(f"Adapters{when}", records))
+    return found
 
 
 def _first_and_later(validation: Record) -> tuple[Record, Record]:
@@ -110,20 +121,57 @@ def _first_and_later(validation: Record) -> tuple[Record, Record]:
 
 
 def _gates(title: str, records: Record) -> Table:
-    rows = [
-        [
-            target,
-            gate["gate"] + (" (default)" if gate["default"] else ""),
-            gate["output"] or "",
-            _number(gate["limit"]),
-            _value(gate),
-            " to ".join(map(_number, gate["interval"])),
-            "passed" if gate["passed"] else "failed",
-        ]
-        for target, record in records.items()
-        for gate in record["gates"]
+    rows = [[target, *_gate_cells(gate)] for target, record in records.items() for gate in record["gates"]]
+    return Table(title, ["Target", *GATE_HEADER], rows)
+
+
+def _adapter_gates(title: str, records: Record) -> Table:
+    rows = []
+    for target, record in records.items():
+        parts = [("(base)", record["base"])] if "base" in record else []
+        for name, part in (*parts, *record.get("adapters", {}).items()):
+            rows += [[target, name, *_gate_cells(gate)] for gate in part["gates"]]
+        if mixed := record.get("mixed_batch"):
+            rows.append([target, "(mixed batch)", "each row as alone", "", "", "", "", mixed["status"]])
+    return Table(title, ["Target", "Adapter", *GATE_HEADER], rows)
+
+
+def _gate_cells(gate: Record) -> list[str]:
+    return [
+        gate["gate"] + (" (default)" if gate["default"] else ""),
+        gate["output"] or "",
+        _number(gate["limit"]),
+        _value(gate),
+        " to ".join(map(_number, gate["interval"])),
+        "passed" if gate["passed"] else "failed",
     ]
-    return Table(title, ["Target", "Gate", "Output", "Limit", "Measured", "95% interval", "Result"], rows)
+
+
+def _adapter_rows(records: Record) -> list[list[str]]:
+    """Each adapter's result, with the figure of its first gate."""
+    names = list(dict.fromkeys(name for record in records.values() for name in record.get("adapters", {})))
+    rows = []
+    for name in names[:SUMMARY_ADAPTERS]:
+        parts = [record.get("adapters", {}).get(name) for record in records.values()]
+        share = next((part["routed_share"] for part in parts if part and "routed_share" in part), None)
+        cells = [
+            "".join(
+                [part["status"], *(f" ({gate['gate'][4:]} {_value(gate)})" for gate in part["gates"][:1])]
+            )
+            if part
+            else ""
+            for part in parts
+        ]
+        rows.append([f"Adapter {name}", "" if share is None else f"{share:.1%} of rows", *cells])
+    if others := names[SUMMARY_ADAPTERS:]:
+        results = [
+            [record.get("adapters", {}).get(name, {}).get("status") for name in others]
+            for record in records.values()
+        ]
+        rows.append(
+            [f"{len(others):,} more adapters", "", *(f"{each.count('passed'):,} passed" for each in results)]
+        )
+    return rows
 
 
 def tensors(manifest: Manifest) -> Table:

@@ -7,20 +7,26 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from tensorsmith.adapters import AdapterRecord
 from tensorsmith.artifact import REPORT, SAMPLE, VALIDATION
 from tensorsmith.artifact.manifest import Manifest, read_manifest
 from tensorsmith.artifact.staging import exclusive
 from tensorsmith.artifact.writing import to_json_bytes, update
+from tensorsmith.compiler.adapters.files import find_adapters
+from tensorsmith.compiler.adapters.switching import routing_policy
 from tensorsmith.compiler.cache import WRITE_FAILURES
 from tensorsmith.compiler.data import load_dataset
 from tensorsmith.compiler.data.windows import load_validation_windows
-from tensorsmith.compiler.export import open_source
+from tensorsmith.compiler.export import open_router, open_source
 from tensorsmith.compiler.export.source import Source
-from tensorsmith.compiler.recipe import GatesSection, RecipeFile, load_recipe
+from tensorsmith.compiler.recipe import AdaptersSection, GatesSection, RecipeFile, load_recipe
 from tensorsmith.compiler.report.page import render_report
+from tensorsmith.compiler.validation.adapters.exams import AdapterExams, read_exams, record_exams
+from tensorsmith.compiler.validation.adapters.routing import without_chosen
 from tensorsmith.compiler.validation.batches import BatchExam
 from tensorsmith.compiler.validation.decoder.exam import DecoderExam
 from tensorsmith.compiler.validation.decoder.passages import record_reading
@@ -33,6 +39,7 @@ from tensorsmith.compiler.validation.target import validate_target
 from tensorsmith.errors import ArtifactError, DataError, RecipeError, RunError
 from tensorsmith.progress import Progress
 from tensorsmith.runtime.engine import choose_target
+from tensorsmith.signature import Signature
 
 
 def validate_again(
@@ -42,9 +49,9 @@ def validate_again(
     manifest = read_manifest(folder)
     targets = [choose_target(manifest, target)] if target else list(manifest.targets)
     manifest.verify(folder, [name for name in (VALIDATION, SAMPLE) if name in manifest.files])
-    judge = Judge(
-        GatesSection.model_validate(manifest.recipe["validate"]), manifest.signature, manifest.lossy
-    )
+    switched, signature = manifest.adapters, manifest.signature
+    routed = bool(switched and switched.routed)
+    judge = Judge(GatesSection.model_validate(manifest.recipe["validate"]), signature, manifest.lossy, routed)
     if data is None and recipe is not None:
         raise DataError("--recipe names the source to run on new data. Give that data with --data")
     if data is None and SAMPLE not in manifest.files:
@@ -52,14 +59,23 @@ def validate_again(
             f"{folder} keeps no sample, since its recipe has `keep_sample: false`. Give data with --data, "
             "which also needs the source model"
         )
+    adapters = None
     with ExitStack() as stack:
         if data is None:
-            exam = _from_sample(manifest, folder / SAMPLE)
+            read = partial(_from_sample, folder, manifest)
+            exam = read(signature, SAMPLE)
+            adapters = read_exams(exam, signature, switched, read) if switched else None
         else:
-            scratch = stack.enter_context(_scratch())
-            with _original(manifest, _find_recipe(folder, manifest, recipe), progress) as source:
-                exam = _from_source(manifest, source, data, scratch, progress)
-        fresh = {name: validate_target(folder, name, judge, exam, progress).record for name in targets}
+            scratch, file = stack.enter_context(_scratch()), _find_recipe(folder, manifest, recipe)
+            own = without_chosen(signature) if routed else signature
+            with _original(manifest, file, progress) as source:
+                exam = _from_source(manifest, own, source, data, scratch, progress)
+                if switched:
+                    exam, adapters = _with_adapters(manifest, switched, file, source, exam, scratch, progress)
+        fresh = {
+            name: validate_target(folder, name, judge, exam, progress, (), adapters).record
+            for name in targets
+        }
     try:
         _record(folder, manifest, fresh)
     except OSError as error:
@@ -110,32 +126,38 @@ def _scratch() -> Iterator[Path]:
 @contextmanager
 def _original(manifest: Manifest, file: RecipeFile, progress: Progress) -> Iterator[Source]:
     try:
-        source = open_source(file, progress)
+        with closing(open_source(file, progress)) as source:
+            _check_unchanged(file, "model", [source.hashes], [sorted(manifest.source["hashes"].values())])
+            yield source
     except RecipeError as error:
         raise file.locate(error) from None
-    with closing(source):
-        built_from = manifest.source["hashes"]
-        if sorted(source.hashes.values()) != sorted(built_from.values()):
-            changed = [name for name, digest in source.hashes.items() if digest not in built_from.values()]
-            raise ArtifactError(
-                f"the model of {file.path} is not the one that was compiled: {', '.join(changed) or 'a file'} has "
-                "changed. Compile again, or name the original recipe with --recipe"
-            )
-        yield source
 
 
-def _from_sample(manifest: Manifest, path: Path) -> Exam[Any]:
+def _check_unchanged(
+    file: RecipeFile, what: str, found: list[dict[str, str]], built_from: list[list[str]]
+) -> None:
+    if [sorted(each.values()) for each in found] != built_from:
+        pairs = zip(found, built_from, strict=False)
+        changed = [name for now, then in pairs for name, digest in now.items() if digest not in then]
+        raise ArtifactError(
+            f"the {what} of {file.path} is not the one that was compiled: {', '.join(changed) or 'a file'} has "
+            "changed. Compile again, or name the original recipe with --recipe"
+        )
+
+
+def _from_sample(folder: Path, manifest: Manifest, signature: Signature, name: str) -> Exam[Any]:
+    manifest.verify(folder, [name])
     if record := manifest.decoder:
         return DecoderExam(
-            manifest.signature, record, manifest.source["has_experts"], read_decoder_sample(path)
+            signature, record, manifest.source["has_experts"], read_decoder_sample(folder / name)
         )
-    return BatchExam(manifest.signature, read_sample(manifest.signature, path))
+    return BatchExam(signature, read_sample(signature, folder / name))
 
 
 def _from_source(
-    manifest: Manifest, source: Source, data: Path, scratch: Path, progress: Progress
+    manifest: Manifest, signature: Signature, source: Source, data: Path, scratch: Path, progress: Progress
 ) -> Exam[Any]:
-    signature, samples = manifest.signature, manifest.recipe["data"]["samples"]
+    samples = manifest.recipe["data"]["samples"]
     if record := manifest.decoder:
         windows = load_validation_windows(data, record, source.text_files, samples)
         reading = record_reading(source, windows, scratch, progress)
@@ -144,3 +166,26 @@ def _from_source(
     if (metric := manifest.recipe["validate"]["metric"]) and dataset.labels is None:
         raise DataError(f"{data} has no `label`, which the artifact's metric {metric} needs")
     return BatchExam(signature, record_answers(source, signature, dataset, progress))
+
+
+def _with_adapters(
+    manifest: Manifest,
+    record: AdapterRecord,
+    file: RecipeFile,
+    source: Source,
+    base: Exam[Any],
+    scratch: Path,
+    progress: Progress,
+) -> tuple[Exam[Any], AdapterExams]:
+    """The adapters' names and the router's settings are the artifact's, whatever the recipe now says."""
+    found = find_adapters(file)
+    hashes, routing = [each.hashes for each in found], None
+    with ExitStack() as stack:
+        if record.routed and file.recipe.adapters and file.recipe.adapters.router:
+            router = open_router(file, source, without_chosen(manifest.signature), progress)
+            stack.callback(router.close)
+            hashes.append(router.hashes)
+            routing = router, routing_policy(AdaptersSection.model_validate(manifest.recipe["adapters"]))
+        _check_unchanged(file, "set of adapters", hashes, manifest.source["adapter_hashes"])
+        named = [replace(each, name=name) for each, name in zip(found, record.files, strict=True)]
+        return record_exams(base, source, named, record, routing, scratch, progress)

@@ -2,40 +2,90 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from tensorsmith.artifact import SAMPLE
+from tensorsmith.compiler.adapters.switching import Switching
+from tensorsmith.compiler.evidence import Evidence
 from tensorsmith.compiler.stages import History
+from tensorsmith.compiler.validation.adapters.exams import sample_file
+from tensorsmith.compiler.validation.adapters.marking import check_unrounded
+from tensorsmith.compiler.validation.adapters.runners import Pinned
 from tensorsmith.compiler.validation.blame import Blame
-from tensorsmith.compiler.validation.exam import Exam
-from tensorsmith.compiler.validation.gates import Judge
-from tensorsmith.compiler.validation.target import validate_target
+from tensorsmith.compiler.validation.target import Outcome, validate_target
 from tensorsmith.progress import Progress
+from tensorsmith.runtime.engine import load
+
+ROUNDED_ADAPTERS = (
+    "The base passes its gates, and the adapters are applied rightly before rounding, so they only make the "
+    "rounding count for more. Choose a wider precision, set `adapters: {dtype: fp32}`, or loosen the gate"
+)
+WRONG_ADAPTERS = (
+    "The base passes its gates, and rounding is not at fault. If the gate is wider than float noise, the engine "
+    "does not apply the adapters as PEFT does, as when forward() reads a layer's weight without calling the layer. "
+    "Leave that layer out of the adapter, or try `mode: merge`"
+)
 
 
 def validate_artifact(
-    folder: Path, history: History, judge: Judge, exam: Exam[Any], progress: Progress
-) -> tuple[dict[str, dict[str, Any]], bytes | None]:
-    """Each target's record and, if all passed and the recipe keeps one, the sample."""
+    folder: Path, history: History, evidence: Evidence, switching: Switching | None, progress: Progress
+) -> tuple[dict[str, dict[str, Any]], dict[str, bytes]]:
+    """Each target's record and, if all passed and the recipe keeps them, the samples by their files."""
+    judge, exam, adapters = evidence.judge, evidence.exam, evidence.adapters
+    base, base_judge = (adapters.base, adapters.judge(judge)) if adapters else (exam, judge)
     at_limits: list[str] = []
-    if judge.lossy and exam.shapes():
+    unrounded: list[str] = []
+    if judge.lossy and base.shapes():
         # Rounding would hide a small fault at these sizes, so the graph is checked from before it was rounded.
         with (
             progress.stage("Check the axes' limits"),
-            exam.trial(history.last_lossless, history.scratch) as runner,
+            base.trial(history.last_lossless, history.scratch) as runner,
         ):
-            at_limits = exam.check_limits(runner, judge.gates.max_abs_error or 0.0)
+            at_limits = base.check_limits(runner, judge.gates.max_abs_error or 0.0)
+    if judge.lossy and switching and adapters:
+        with progress.stage("Check the adapters before rounding"):
+            unrounded = check_unrounded(history.last_lossless, switching, adapters, judge, history.scratch)
 
-    records, passed = {}, {}
+    outcomes = {}
     for target in map(str, history.recipe.targets):
-        outcome = validate_target(folder, target, judge, exam, progress, at_limits)
-        if outcome.inaccurate:
+        outcome = validate_target(folder, target, judge, exam, progress, at_limits + unrounded, adapters)
+        if at_limits or outcome.base_failed:
             with progress.stage("Find what did the harm"):
-                outcome.record["diagnosis"] = Blame(history, judge, exam, target).explain()
-        records[target] = outcome.record
-        if outcome.marked and outcome.record["status"] == "passed":
-            passed[target] = outcome.marked
-    if len(passed) < len(records) or not judge.gates.keep_sample:
-        return records, None
+                outcome.record["diagnosis"] = Blame(history, base_judge, base, target).explain()
+        elif outcome.inaccurate:
+            outcome.record["diagnosis"] = _blame_adapters(evidence, rounded=judge.lossy and not unrounded)
+        outcomes[target] = outcome
+    records = {target: outcome.record for target, outcome in outcomes.items()}
+    if any(record["failures"] for record in records.values()) or not judge.gates.keep_sample:
+        return records, {}
     with progress.stage("Keep a sample"):
-        return records, exam.encode_sample(folder, judge, passed)
+        return records, _samples(folder, evidence, outcomes)
+
+
+def _blame_adapters(evidence: Evidence, *, rounded: bool) -> str:
+    exams = [evidence.exam, *(evidence.adapters.each.values() if evidence.adapters else ())]
+    if any(exam.source_gives_nan() for exam in exams):
+        return "No pass is at fault: with an adapter, the source gives NaN. Check its weights and its scaling"
+    return ROUNDED_ADAPTERS if rounded else WRONG_ADAPTERS
+
+
+def _samples(folder: Path, evidence: Evidence, outcomes: Mapping[str, Outcome]) -> dict[str, bytes]:
+    passed = {target: outcome.marked for target, outcome in outcomes.items() if outcome.marked}
+    samples = {SAMPLE: evidence.exam.encode_sample(evidence.judge, passed, partial(load, folder))}
+    if (adapters := evidence.adapters) is None:
+        return samples
+    judge = adapters.judge(evidence.judge)
+
+    @contextmanager
+    def pinned(adapter: str | None, target: str) -> Iterator[Pinned]:
+        with load(folder, target) as engine:
+            yield Pinned(engine, judge.signature, adapter)
+
+    for name, exam in adapters.parts().items():
+        passed = {target: outcome.parts[name] for target, outcome in outcomes.items()}
+        samples[sample_file(adapters.record, name)] = exam.encode_sample(judge, passed, partial(pinned, name))
+    return samples

@@ -2,30 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import asdict, dataclass
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import onnx_ir as ir
 
+from tensorsmith.adapters import AdapterRecord
 from tensorsmith.compiler.recipe import GatesSection
 from tensorsmith.compiler.trial import trial_engine
+from tensorsmith.compiler.validation.adapters.runners import Switch
 from tensorsmith.compiler.validation.exam import Exam, Marked
 from tensorsmith.compiler.validation.gates import Judge
 from tensorsmith.compiler.validation.limits import check_limits
-from tensorsmith.compiler.validation.reference import Probe, Reference
+from tensorsmith.compiler.validation.reference import Case, Probe, Reference
 from tensorsmith.compiler.validation.sample import choose_sample, encode_sample
 from tensorsmith.errors import InputError, ModelError, RunError
 from tensorsmith.progress import Advance
+from tensorsmith.runtime.adapters import Adapted, Packed
 from tensorsmith.runtime.engine import Engine
 from tensorsmith.runtime.executor import Executor
 from tensorsmith.runtime.timing import Latency, measure, timing_batches
 from tensorsmith.signature import Batch, Signature
 
 RANKING_BATCHES = 4
+FEW_ROWS = 11
+FEWEST_LABELS = 2048
+"""On fewer rows, a metric would miss its gate by chance."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +59,38 @@ class BatchExam(Exam[Engine | Executor]):
         self, model: ir.Model, scratch: Path, target: str = "cpu", *, paged: bool = True
     ) -> AbstractContextManager[Executor]:
         return trial_engine(model, scratch, target)
+
+    @contextmanager
+    def trial_with(
+        self, model: ir.Model, record: AdapterRecord, adapters: Mapping[str, Packed], scratch: Path
+    ) -> Iterator[Switch]:
+        with trial_engine(model, scratch) as executor:
+            yield Adapted(executor, record, self.signature, adapters)
+
+    def retake(self, run: Callable[[Batch], Batch], share: float, scratch: Path) -> Self:
+        whole = self.reference
+        if whole.cases[0].labels is not None:
+            share = max(share, FEWEST_LABELS / max(1, self.data()["rows"]))
+        count = min(len(whole.cases), math.ceil(share * len(whole.cases)))
+        chosen = [whole.cases[i] for i in np.linspace(0, len(whole.cases) - 1, count, dtype=int)]
+        cases = [Case(case.inputs, run(case.inputs), case.labels) for case in chosen]
+        part = f"{count} of the {len(whole.cases)} batches of " * (count < len(whole.cases))
+        return replace(self, reference=Reference(cases, part + whole.description, whole.synthetic), probes=())
+
+    def excerpt(self) -> Self:
+        return replace(self, reference=replace(self.reference, cases=self.reference.cases[:RANKING_BATCHES]))
+
+    def few_rows(self) -> Batch:
+        signature, batch = self.signature, self.reference.cases[0].inputs
+        axis = signature.axes.get(signature.batch_name() or "")
+        if (
+            axis is None
+            or not signature.independent_rows
+            or axis.lowest > FEW_ROWS
+            or axis.highest is not None
+        ):
+            return batch
+        return signature.take_rows(batch, np.arange(FEW_ROWS) % signature.count_rows(batch))
 
     def mark(self, runner: Engine | Executor, judge: Judge, advance: Advance) -> Marked:
         cases, answers = self.reference.cases, []
@@ -84,6 +123,11 @@ class BatchExam(Exam[Engine | Executor]):
         except (InputError, ModelError, RunError):
             return timed([self.reference.cases[0].inputs])
 
-    def encode_sample(self, folder: Path, judge: Judge, passed: Mapping[str, Marked]) -> bytes:
+    def encode_sample(
+        self,
+        judge: Judge,
+        passed: Mapping[str, Marked],
+        open_target: Callable[[str], AbstractContextManager[Engine | Executor]],
+    ) -> bytes:
         answers = [each.answers for each in passed.values()]
         return encode_sample(self.signature, choose_sample(judge, self.reference.cases, answers))

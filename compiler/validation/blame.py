@@ -11,10 +11,11 @@ from typing import Any
 import onnx_ir as ir
 
 from tensorsmith.compiler.recipe import GatesSection
-from tensorsmith.compiler.stages import History, Step
+from tensorsmith.compiler.stages import LATE_PASSES, History, Step
 from tensorsmith.compiler.validation.exam import Exam
 from tensorsmith.compiler.validation.gates import Judge
 from tensorsmith.errors import InputError, RunError
+from tensorsmith.passes.adapt import Adapt
 from tensorsmith.passes.base import LossyPass, Stored
 from tensorsmith.passes.page_kv import PageKV
 from tensorsmith.progress import ignore
@@ -29,6 +30,10 @@ EXPORT_ADVICE = (
 PAGING_ADVICE = (
     "The pass page_kv did the harm: the graph is sound without the pool, and wrong when it reads keys and values "
     "back from it. Turn it off with `passes: {page_kv: false}`, and please report this model"
+)
+ADAPTING_ADVICE = (
+    "The pass adapt did the harm: without it the gates pass, and it should not change rows that use no adapter. "
+    "If the gate is not on the edge, use `mode: merge`, and please report this model"
 )
 TOO_TIGHT = "The gate is tighter than float noise and fails without quantization too, so loosen it"
 
@@ -52,9 +57,13 @@ class Blame:
         unrounded, last = self.history.last_lossless, self.history.steps[-1]
         paging = last.applied if isinstance(last.applied, PageKV) else None
         quantized = any(isinstance(step.applied, LossyPass) for step in self.history.steps)
+        base = self.history.base
+        adapted = any(isinstance(step.applied, Adapt) for step in self.history.steps)
+        if adapted and self._passes(paging(base).model if paging else base, lossless=not self.judge.lossy):
+            return ADAPTING_ADVICE
         if (quantized or paging) and self._passes(unrounded):
             # A trial gives the graph from before paging a float32 pool.
-            if paging and (not quantized or self._passes(last.before, lossless=False)):
+            if paging and (not quantized or self._passes(base, lossless=False)):
                 return _paging_advice(paging) if paging.format != "fp32" else PAGING_ADVICE
             return self._among_suspects(reachable=True)
         strict = replace(self, judge=Judge(GatesSection(), self.judge.signature, lossy=False))
@@ -63,7 +72,7 @@ class Blame:
         if paging and strict._passes(unrounded, paged=False):
             return PAGING_ADVICE
         for step in reversed(self.history.steps):
-            if not isinstance(step.applied, LossyPass | PageKV) and self._passes(step.before):
+            if not isinstance(step.applied, LATE_PASSES) and self._passes(step.before):
                 spare = " Turn it off with `passes: {fuse: false}`." if step.applied.name == "fuse" else ""
                 return (
                     f"The pass {step.applied.name} did the harm, though it should only reorder float sums.{spare} "

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import abc
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 import onnx_ir as ir
 
+from tensorsmith.adapters import AdapterRecord
+from tensorsmith.compiler.validation.adapters.runners import Switch
 from tensorsmith.compiler.validation.gates import Judge, Judgement
 from tensorsmith.progress import Advance
+from tensorsmith.runtime.adapters import Packed
 from tensorsmith.runtime.engine import Engine
 from tensorsmith.signature import Batch
 
@@ -52,6 +55,24 @@ class Exam(abc.ABC, Generic[Runner]):
         """Opens the graph of any stage. Unless `paged`, a decoder's graph is given no pool."""
 
     @abc.abstractmethod
+    def trial_with(
+        self, model: ir.Model, record: AdapterRecord, adapters: Mapping[str, Packed], scratch: Path
+    ) -> AbstractContextManager[Switch]:
+        """Opens a graph that takes adapters."""
+
+    @abc.abstractmethod
+    def retake(self, run: Callable[[Batch], Batch], share: float, scratch: Path) -> Self:
+        """The exam on about `share` of its data, or all of it, with the answers that `run` gives."""
+
+    @abc.abstractmethod
+    def excerpt(self) -> Self:
+        """The exam on a little of its data."""
+
+    @abc.abstractmethod
+    def few_rows(self) -> Batch:
+        """One small batch of its inputs."""
+
+    @abc.abstractmethod
     def mark(self, runner: Runner, judge: Judge, advance: Advance) -> Marked:
         """Runs all the data, and advances by 1 in all."""
 
@@ -68,5 +89,10 @@ class Exam(abc.ABC, Generic[Runner]):
         """The record's `latency`, which `max_latency_ms` reads, and any further timings."""
 
     @abc.abstractmethod
-    def encode_sample(self, folder: Path, judge: Judge, passed: Mapping[str, Marked]) -> bytes:
+    def encode_sample(
+        self,
+        judge: Judge,
+        passed: Mapping[str, Marked],
+        open_target: Callable[[str], AbstractContextManager[Runner]],
+    ) -> bytes:
         """A small part of the data, on which the gates hold for each target as they did on the whole."""

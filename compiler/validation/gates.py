@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from tensorsmith.adapters import CHOSEN
 from tensorsmith.compiler.recipe import GatesSection
 from tensorsmith.compiler.validation.measures import Measure, OutputPair, difference
 from tensorsmith.compiler.validation.reference import Case
 from tensorsmith.errors import RecipeError
-from tensorsmith.signature import Array, Batch, Signature
+from tensorsmith.signature import Array, Batch, Signature, TensorSpec
 from tensorsmith.units import format_figure
 
 SCORE_GATES = ("max_kl", "min_top1_agreement", "max_metric_drop")
@@ -77,6 +78,13 @@ class Judgement:
     def failures(self) -> list[str]:
         return self.faults + [verdict.describe() for verdict in self.verdicts if not verdict.passed]
 
+    def to_json(self) -> dict[str, Any]:
+        figures = {
+            output: {name: figure(each) for name, each in measures.items()}
+            for output, measures in self.figures.items()
+        }
+        return {"gates": [verdict.to_json() for verdict in self.verdicts], "figures": figures}
+
     def harm(self, ignoring: Sequence[str]) -> float:
         """One smooth number for comparing two engines."""
         errors = [each["relative_error"].value for name, each in self.figures.items() if name not in ignoring]
@@ -88,9 +96,15 @@ class Judge:
     gates: GatesSection
     signature: Signature
     lossy: bool
+    routed: bool = False
+    """Whether the last output is a router's choice. No pass rounds a router, so it must agree whatever the gates."""
+
+    @property
+    def _outputs(self) -> tuple[TensorSpec, ...]:
+        return self.signature.outputs[:-1] if self.routed else self.signature.outputs
 
     def check_recipe(self, has_labels: bool, *, decoder: bool = False) -> None:
-        names = [spec.name for spec in self.signature.outputs]
+        names = [spec.name for spec in self._outputs]
         if self.gates.output is not None and self.gates.output not in names:
             problem = f"the model has no output {self.gates.output!r}. Its outputs are {', '.join(names)}"
             raise RecipeError(problem, key=("validate", "output"))
@@ -113,7 +127,7 @@ class Judge:
     def judge(self, cases: Sequence[Case], answers: Sequence[Batch]) -> Judgement:
         verdicts: list[Verdict] = []
         figures, faults = {}, []
-        for spec in self.signature.outputs:
+        for spec in self._outputs:
             expected, actual = (
                 [case.expected[spec.name] for case in cases],
                 [each[spec.name] for each in answers],
@@ -131,6 +145,11 @@ class Judge:
             pair = OutputPair(expected, actual, spec.batch_axis)
             figures[spec.name] = self._figures(spec.name, pair, cases)
             verdicts += self.verdicts(spec.name, figures[spec.name], self._defaults(pair))
+        if self.routed:
+            choices = OutputPair(
+                [case.expected[CHOSEN] for case in cases], [each[CHOSEN] for each in answers], 0
+            )
+            verdicts.append(Verdict("min_top1_agreement", CHOSEN, 1.0, choices.top1_agreement(), True))
         return Judgement(verdicts, figures, faults)
 
     def verdicts(
@@ -145,7 +164,7 @@ class Judge:
         """The outputs that no gate reads: the recipe's gates have replaced the defaults, and read others."""
         if not self._named():
             return []
-        return [spec.name for spec in self.signature.outputs if not self._named(spec.name)]
+        return [spec.name for spec in self._outputs if not self._named(spec.name)]
 
     def _named(self, output: str | None = None) -> dict[str, float]:
         """The recipe's accuracy gates, or those among them that read `output`."""
@@ -155,7 +174,7 @@ class Judge:
 
     def _scored(self) -> list[str]:
         """The outputs that are read as classes."""
-        outputs = self.signature.outputs
+        outputs = self._outputs
         named = [spec.name for spec in outputs if spec.name == (self.gates.output or "logits")]
         return (
             named or [s.name for s in outputs if np.dtype(s.dtype).kind == "f"] or [s.name for s in outputs]

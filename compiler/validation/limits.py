@@ -38,7 +38,7 @@ def check_limits(run: Run, probes: Sequence[Probe], allowed_error: float) -> lis
     return failures
 
 
-def too_far(expected: Array, actual: Array, allowed_error: float) -> str | None:
+def too_far(expected: Array, actual: Array, allowed_error: float, origin: str = "the source") -> str | None:
     if (
         expected.dtype.kind != "f"
         and (expected == actual).sum() >= LOSSLESS_INTEGER_AGREEMENT * expected.size
@@ -49,13 +49,13 @@ def too_far(expected: Array, actual: Array, allowed_error: float) -> str | None:
     wanted, found = expected[defined].astype(np.float64), actual[defined].astype(np.float64)
     error = float(np.abs(wanted - found).max(initial=0))
     if not math.isfinite(error):
-        return "is NaN or infinite where the source is finite"
+        return f"is NaN or infinite where {origin} is finite"
     peak = float(np.abs(wanted).max(initial=0))
     tolerance = max(
         allowed_error, lossless_tolerance(expected.dtype, peak) if expected.dtype.kind == "f" else 0
     )
     return (
-        f"differs from the source by {error:.3g}, and the limit is {tolerance:.3g}"
+        f"differs from {origin} by {error:.3g}, and the limit is {tolerance:.3g}"
         if error > tolerance
         else None
     )

@@ -45,6 +45,17 @@ class Probe:
     case: Case
 
 
+def take_case_rows(signature: Signature, case: Case, rows: Array) -> Case:
+    labels = None if case.labels is None else case.labels[rows]
+    return Case(
+        signature.take_rows(case.inputs, rows), take_output_rows(signature, case.expected, rows), labels
+    )
+
+
+def take_output_rows(signature: Signature, outputs: Batch, rows: Array) -> Batch:
+    return {spec.name: np.take(outputs[spec.name], rows, spec.batch_axis) for spec in signature.outputs}
+
+
 def record_answers(
     source: Source, signature: Signature, data: Dataset | None, progress: Progress
 ) -> Reference:

@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from tensorsmith.compiler.validation.gates import Judge
-from tensorsmith.compiler.validation.reference import Case, Reference
+from tensorsmith.compiler.validation.reference import Case, Reference, take_case_rows, take_output_rows
 from tensorsmith.errors import DataError
-from tensorsmith.signature import Array, Batch, Signature
+from tensorsmith.signature import Batch, Signature
 
 SAMPLE_BYTES = 256 << 10
 FEWEST_ROWS = 4
@@ -35,21 +35,14 @@ def choose_sample(judge: Judge, cases: Sequence[Case], engines: Sequence[Sequenc
         else:
             first, count = cases[0], signature.count_rows(cases[0].inputs)
             rows = np.arange(min(count, max(FEWEST_ROWS, int(wanted * count))))
-            labels = None if first.labels is None else first.labels[rows]
-            sample = [
-                Case(signature.take_rows(first.inputs, rows), _cut(signature, first.expected, rows), labels)
-            ]
-            answers = [[_cut(signature, each[0], rows)] for each in engines]
+            sample = [take_case_rows(signature, first, rows)]
+            answers = [[take_output_rows(signature, each[0], rows)] for each in engines]
         # Too few rows may leave the metric undefined, as when their labels are of one class.
         with suppress(DataError):
             if not any(judge.judge(sample, each).failures for each in answers):
                 return sample
         share *= 2
     return list(cases)
-
-
-def _cut(signature: Signature, outputs: Batch, rows: Array) -> Batch:
-    return {spec.name: np.take(outputs[spec.name], rows, spec.batch_axis) for spec in signature.outputs}
 
 
 def encode_sample(signature: Signature, cases: Sequence[Case]) -> bytes:

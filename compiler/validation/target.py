@@ -12,8 +12,10 @@ from typing import Any
 
 import onnxruntime
 
+from tensorsmith.compiler.validation.adapters.exams import AdapterExams
+from tensorsmith.compiler.validation.adapters.marking import AdapterMarks, mark_adapters
 from tensorsmith.compiler.validation.exam import Exam, Marked
-from tensorsmith.compiler.validation.gates import Judge, figure
+from tensorsmith.compiler.validation.gates import Judge
 from tensorsmith.errors import InputError, RunError
 from tensorsmith.progress import Progress
 from tensorsmith.runtime.engine import Engine, load
@@ -31,6 +33,10 @@ class Outcome:
     """None if the engine failed to run."""
     inaccurate: bool
     """Whether anything but latency failed."""
+    base_failed: bool
+    """Whether it did so without an adapter."""
+    parts: dict[str | None, Marked]
+    """For each of `AdapterExams.parts`."""
 
 
 def validate_target(
@@ -40,10 +46,12 @@ def validate_target(
     exam: Exam[Any],
     progress: Progress,
     known_failures: Sequence[str] = (),
+    adapters: AdapterExams | None = None,
 ) -> Outcome:
     limit_ms = judge.gates.max_latency_ms
     record: dict[str, Any] = {"gates": [], "figures": {}, "latency": None}
-    failures, marked = list(known_failures), None
+    failures: list[str] = []
+    marked, further = None, AdapterMarks({}, {}, [], [])
     with load(folder, target) as engine:
         try:
             with progress.stage(f"Validate {target}", 1) as advance:
@@ -54,18 +62,19 @@ def validate_target(
             judgement = marked.judgement
             allowed = math.inf if judge.lossy else judge.gates.max_abs_error or 0.0
             failures += judgement.failures + exam.check_limits(engine, allowed)
-            record["gates"] = [verdict.to_json() for verdict in judgement.verdicts]
-            record["figures"] = {
-                output: {name: figure(each) for name, each in measures.items()}
-                for output, measures in judgement.figures.items()
-            }
+            record |= judgement.to_json()
             try:
                 with progress.stage(f"Time {target}"):
                     record |= exam.time(engine, thorough=limit_ms is not None)
             except RunError as error:
                 failures.append(f"while it was timed, {error}")
+            if adapters:
+                further = mark_adapters(engine, adapters, judge, marked, progress)
         machine = describe_machine(engine)
 
+    base = further.record.get("base")
+    base_failed = bool(base["failures"] if base else failures)
+    failures = [*known_failures, *failures, *further.failures]
     inaccurate = bool(failures)
     if limit_ms is not None and (timed := record["latency"]):
         passed = timed["p99_ms"] <= limit_ms
@@ -90,13 +99,14 @@ def validate_target(
         "status": "failed" if failures else "passed",
         "failures": failures,
         "diagnosis": LATENCY_ADVICE if failures and not inaccurate else None,
-        "data": data | {"notes": data["notes"] + ungated},
+        "data": data | {"notes": data["notes"] + ungated + further.notes},
         **record,
+        **further.record,
         "shapes": exam.shapes(),
         "machine": machine,
         "date": datetime.now(UTC).isoformat(timespec="seconds"),
     }
-    return Outcome(record, marked, inaccurate)
+    return Outcome(record, marked, inaccurate, base_failed, further.marked)
 
 
 def describe_machine(engine: Engine) -> dict[str, Any]:

@@ -20,7 +20,7 @@ ACTION = "linear layer"
 def recognise_linears(model: ir.Model, log: PassLog, from_onnx: bool, weights: Weights | None = None) -> None:
     """May be called again once constants are folded. It leaves the nodes that fed the weights for `prune`."""
     weights = weights or Weights(model.graph)
-    layers = {node: view for node in model.graph if (view := _weight_of(node)) is not None}
+    layers = {node: view for node in model.graph if (view := weight_of(node)) is not None}
     upright = {view.root for view in layers.values() if view.whole and not view.transposed}
     for node, view in layers.items():
         name = _name(node, view, from_onnx)
@@ -35,7 +35,7 @@ def recognise_linears(model: ir.Model, log: PassLog, from_onnx: bool, weights: W
             log.applied[ACTION] += 1
 
 
-def _weight_of(node: ir.Node) -> View | None:
+def weight_of(node: ir.Node) -> View | None:
     """The right side of a product, as `[outputs, inputs]`."""
     if node.domain != "" or node.op_type not in ("MatMul", "Gemm"):
         return None

@@ -3,30 +3,33 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import onnx_ir as ir
 
+from tensorsmith.adapters import AdapterRecord
 from tensorsmith.compiler.trial import trial_decoder, trial_engine
+from tensorsmith.compiler.validation.adapters.runners import Switch
 from tensorsmith.compiler.validation.decoder import sample
 from tensorsmith.compiler.validation.decoder.limits import Probe, check_limits
-from tensorsmith.compiler.validation.decoder.passages import Reading
+from tensorsmith.compiler.validation.decoder.passages import Reading, read_passage
 from tensorsmith.compiler.validation.decoder.paths import Predictor, choose_stretches, predict, run_paths
 from tensorsmith.compiler.validation.decoder.tokens import TokenPair, compare
 from tensorsmith.compiler.validation.exam import Exam, Marked
 from tensorsmith.compiler.validation.gates import Judge, Judgement, Verdict, lossless_tolerance
 from tensorsmith.compiler.validation.measures import Measure
-from tensorsmith.decoder import LOGITS, DecoderRecord
+from tensorsmith.decoder import INPUT_IDS, LOGITS, DecoderRecord
 from tensorsmith.progress import Advance, ignore
+from tensorsmith.runtime.adapters import Packed, Store
 from tensorsmith.runtime.decoding import Decoder
 from tensorsmith.runtime.decoding.timing import measure_generation
-from tensorsmith.runtime.engine import Engine, load
-from tensorsmith.signature import Array, Signature
+from tensorsmith.runtime.engine import Engine
+from tensorsmith.signature import Array, Batch, Signature
 
 LOSSY_KL = 0.5
 LOSSY_SHARE_OF_INFORMATION = 0.6
@@ -35,6 +38,8 @@ LOSSY_AGREEMENT = 0.5
 ROUTED_KL = 1e-3
 RANKING_TOKENS = 256
 TIMED_TOKENS = 16
+EXCERPT_TOKENS = 48
+FEW_ROWS, FEW_TOKENS = 5, 9
 
 
 @dataclass(frozen=True)
@@ -79,6 +84,31 @@ class DecoderExam(Exam[Predictor]):
                 closing(Decoder(executor, record, {})) as decoder,
             ):
                 yield decoder
+
+    @contextmanager
+    def trial_with(
+        self, model: ir.Model, record: AdapterRecord, adapters: Mapping[str, Packed], scratch: Path
+    ) -> Iterator[Switch]:
+        with trial_decoder(model, self.record, scratch, adapters=Store(record, adapters)) as decoder:
+            yield _Batched(decoder)
+
+    def retake(self, run: Callable[[Batch], Batch], share: float, scratch: Path) -> Self:
+        whole = self.reading
+        count = min(len(whole.passages), math.ceil(share * len(whole.passages)))
+        passages = [
+            read_passage(run, whole.passages[number].ids, scratch / f"logits-{number}.npy")
+            for number in np.linspace(0, len(whole.passages) - 1, count, dtype=int)
+        ]
+        part = f"{count} of the {len(whole.passages)} windows of " * (count < len(whole.passages))
+        return replace(self, reading=Reading(passages, part + whole.description, whole.synthetic), probes=())
+
+    def excerpt(self) -> Self:
+        first = self.reading.passages[0].beginning(EXCERPT_TOKENS)
+        return replace(self, reading=replace(self.reading, passages=[first], moved_limits={}))
+
+    def few_rows(self) -> Batch:
+        ids = np.concatenate([passage.ids for passage in self.reading.passages[:FEW_ROWS]])
+        return {INPUT_IDS: np.resize(ids.astype(np.int64), (FEW_ROWS, min(FEW_TOKENS, self.record.longest)))}
 
     def mark(self, runner: Predictor, judge: Judge, advance: Advance) -> Marked:
         pairs = run_paths(runner, self.reading.passages, self.record.vocabulary, advance)
@@ -137,10 +167,28 @@ class DecoderExam(Exam[Predictor]):
         timing = asdict(measure_generation(engine, batch, prompt, new, seconds=10.0 if thorough else 0.5))
         return {"latency": timing["first_token"], "generation": timing}
 
-    def encode_sample(self, folder: Path, judge: Judge, passed: Mapping[str, Marked]) -> bytes:
+    def encode_sample(
+        self,
+        judge: Judge,
+        passed: Mapping[str, Marked],
+        open_target: Callable[[str], AbstractContextManager[Predictor]],
+    ) -> bytes:
         kept = sample.abridge(self.reading)
         for target, whole in passed.items():
-            with load(folder, target) as engine:
+            with open_target(target) as engine:
                 marked = replace(self, reading=kept).mark(engine, judge, ignore)
             kept = sample.move_limits(kept, marked.judgement, whole.judgement)
         return sample.encode_sample(kept)
+
+
+@dataclass(frozen=True)
+class _Batched:
+    """Gives a trial decoder the methods of an engine."""
+
+    decoder: Decoder
+
+    def run(self, batch: Batch, adapters: Sequence[str | None]) -> Batch:
+        return {LOGITS: self.decoder.run(batch[INPUT_IDS], None, adapters=adapters)}
+
+    def logits(self, token_ids: list[int], adapter: str | None, *, prefill: int | None = None) -> Array:
+        return self.decoder.logits(token_ids, adapter=adapter, prefill=prefill)

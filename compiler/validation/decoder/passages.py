@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from tensorsmith.compiler.data.windows import Windows
 from tensorsmith.compiler.export.source import Source
 from tensorsmith.decoder import INPUT_IDS, LOGITS
 from tensorsmith.progress import Progress
-from tensorsmith.signature import Array
+from tensorsmith.signature import Array, Batch
 from tensorsmith.units import format_bytes
 
 MOST_LOGIT_BYTES = 4 << 30
@@ -35,6 +35,10 @@ class Passage:
         """Mapped anew each time, so that the pages that were read leave with the array."""
         logits: Array = np.load(self.stored, mmap_mode="r") if isinstance(self.stored, Path) else self.stored
         return np.asarray(logits)
+
+    def beginning(self, tokens: int) -> Passage:
+        columns = None if self.columns is None else self.columns[:tokens]
+        return Passage(self.ids[:tokens], self.facts[:tokens], self.logits()[:tokens], columns)
 
     def abridged(self, tokens: int, kept: int) -> Passage:
         """The first `tokens`, with the `kept` highest logits of each."""
@@ -72,17 +76,8 @@ def record_reading(source: Source, windows: Windows, scratch: Path, progress: Pr
                 kept = f"whose logits fill the {format_bytes(MOST_LOGIT_BYTES)} kept"
                 description = f"the first {number:,} windows ({kept}) of {description}"
                 break
-            logits = source.run({INPUT_IDS: ids[None]})[LOGITS][0]
-            path = scratch / f"logits-{number}.npy"
-            # NumPy's own writing hides the error number of a full disk.
-            with path.open("wb") as file:
-                np.lib.format.write_array_header_1_0(
-                    file, {"descr": "<f4", "fortran_order": False, "shape": logits.shape}
-                )
-                file.write(np.ascontiguousarray(logits, "<f4").data)
-            passages.append(Passage(ids, _facts(ids, logits), path))
-            size += logits.nbytes
-            del logits
+            passages.append(read_passage(source.run, ids, scratch / f"logits-{number}.npy"))
+            size += passages[-1].logits().nbytes
             advance(1)
     reading = Reading(passages, description, windows.synthetic, windows.notes)
     if reading.gives_nan:
@@ -90,6 +85,17 @@ def record_reading(source: Source, windows: Windows, scratch: Path, progress: Pr
             reading, notes=[*reading.notes, f"the source model itself gives NaN in {LOGITS!r} on this text"]
         )
     return reading
+
+
+def read_passage(run: Callable[[Batch], Batch], ids: Array, path: Path) -> Passage:
+    logits = run({INPUT_IDS: ids[None]})[LOGITS][0]
+    # NumPy's own writing hides the error number of a full disk.
+    with path.open("wb") as file:
+        np.lib.format.write_array_header_1_0(
+            file, {"descr": "<f4", "fortran_order": False, "shape": logits.shape}
+        )
+        file.write(np.ascontiguousarray(logits, "<f4").data)
+    return Passage(ids, _facts(ids, logits), path)
 
 
 def chunks(start: int, end: int, vocabulary: int) -> Iterator[slice]:

@@ -163,7 +163,7 @@ REFUSED = [
     *(
         (text, 2, "not supported in this version")
         for text in (
-            "adapters:",
+            "passes: {place_tables: {}}",
             "passes: {split: {tensor: 2}}",
             "passes: {quantize: auto}",
             "passes: {quantize_tables: {tables: {a: by_use}}}",
@@ -220,7 +220,7 @@ def test_sizes_in_any_unit(load, written, size):
 
 def test_all_errors_come_at_once(load):
     with pytest.raises(RecipeError, match=r":2: .*\n.*:3: .*\n.*:4: "):
-        load(ONNX + "nmae: a\nadapters: {}\nvalidate: {max_kl: x}")
+        load(ONNX + "nmae: a\npasses: {split: {}}\nvalidate: {max_kl: x}")
 
 
 def test_a_folder_or_missing_path_is_no_recipe(tmp_path):

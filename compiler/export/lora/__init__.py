@@ -1,0 +1,1 @@
+"""Applies LoRA adapters to a source model: for good with `mode: merge`, and as the reference with `switch`."""
