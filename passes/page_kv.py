@@ -77,6 +77,11 @@ class PageKV(Pass):
             self.log.applied["paged attention"] += 1
 
         blocks = self._count_blocks(block_bytes)
+        if blocks * self.block_size < 2:
+            raise RecipeError(
+                "the pool holds one token, which leaves no room to generate after a prompt. Make it larger",
+                key=("passes", "page_kv", "memory" if self.blocks is None else "blocks"),
+            )
         self.pool = PoolRecord(self.format, self.block_size, blocks, block_bytes)
         self.log.notes.append(
             f"The pool has {blocks:,} blocks of {self.block_size} tokens in {self.format}: "

@@ -74,6 +74,8 @@ def test_the_pools_size(options, blocks):
     [
         ({"memory": BLOCK_BYTES - 1}, "does not hold one block.*4,096 bytes", "memory"),
         ({"memory": 1 << 20, "blocks": 3}, "Keep one", "blocks"),
+        ({"block_size": 1, "blocks": 1}, "holds one token", "blocks"),
+        ({"block_size": 1, "memory": BLOCK_BYTES // 16}, "holds one token", "memory"),
     ],
 )
 def test_a_size_that_cannot_be_is_refused(options, message, key):
