@@ -28,7 +28,7 @@ DECODED = "logits (decode)"
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     folder = tmp_path_factory.mktemp("decoder") / "model"
-    return folder, save_decoder(folder, "mistral", max_position_embeddings=48)
+    return folder, save_decoder(folder, "mistral", num_hidden_layers=1, max_position_embeddings=48)
 
 
 @pytest.fixture(scope="module")
@@ -45,6 +45,12 @@ def build(saved):
 def quantized(build, tmp_path_factory):
     passes = INT4 | {"page_kv": {"dtype": "int8", "block_size": 5}}
     return build(tmp_path_factory.mktemp("int4"), data=DATA, passes=passes)
+
+
+@pytest.fixture(autouse=True)
+def untimed(monkeypatch):
+    """Only `quantized`, which is built before this acts, has its timings read."""
+    monkeypatch.setattr(DecoderExam, "time", lambda *given, **options: {})
 
 
 def record_of(out):
@@ -150,12 +156,13 @@ def test_a_narrow_cache_is_blamed(build, tmp_path):
 
 
 def test_the_harmful_layer_is_named_or_its_range_when_time_is_up(build, tmp_path, monkeypatch):
-    passes = {"quantize": {"weights": "fp16", "layers": {"*down_proj": "int4"}}}
-    with pytest.raises(tensorsmith.GateError, match=r"worst first, '\S*down_proj' .int4., '\S*down_proj'"):
+    passes = {"quantize": {"weights": "fp16", "layers": {"*.down_proj": "int4", "*.o_proj": "int4"}}}
+    with pytest.raises(tensorsmith.GateError, match=r"worst first(, '\S*\.(down|o)_proj' .int4.){2}"):
         build(tmp_path, data=DATA, passes=passes, validate={"max_kl": 1e-4})
     monkeypatch.setattr(DecoderExam, "search_seconds", 0)
+    # Unfused, the layers are too many to be tried one by one.
     with pytest.raises(tensorsmith.GateError, match=r"quantize did the harm.*ran out of time"):
-        build(tmp_path, data=DATA, passes=passes, validate={"max_kl": 1e-4})
+        build(tmp_path, data=DATA, passes=passes | {"fuse": False}, validate={"max_kl": 1e-4})
 
 
 def test_a_small_fault_of_fusion_is_found_under_quantization(build, tmp_path, monkeypatch):
@@ -184,7 +191,6 @@ def test_generated_text_is_seeded_cached_and_apart_from_validation(build, tmp_pa
     assert not validation & calibration
 
     monkeypatch.setattr(Decoder, "generate", lambda *given, **options: pytest.fail("not cached"))
-    monkeypatch.setattr(DecoderExam, "time", lambda *given, **options: {})
     out = build(tmp_path, passes={"quantize": {"weights": "int4", "method": "rtn"}}, **recipe)
     assert "The calibration data was not used" in (out / "report.html").read_text()
     assert len(written) == 3
