@@ -26,10 +26,11 @@ class Match:
     nodes: list[ir.Node]
 
 
-def fuse(editor: Editor, node: ir.Node) -> bool:
+def fuse(editor: Editor, node: ir.Node, *, trust_masks: bool = False) -> bool:
+    """`trust_masks` is for a caller that will evaluate them, where their sizes cannot be proved."""
     if (found := _match(node)) is None:
         return False
-    _check(editor, found)
+    _check(editor, found, trust_masks)
     _rewrite(editor, found)
     return True
 
@@ -69,7 +70,7 @@ def _scalings(node: ir.Node) -> list[tuple[ir.Value, float]]:
     return [(x, factor) for x, other in pairs if (factor := scalar(other)) is not None]
 
 
-def _check(editor: Editor, found: Match) -> None:
+def _check(editor: Editor, found: Match, trust_masks: bool) -> None:
     sizes, scores = editor.sizes, found.product.outputs[0]
     require_float32(scores)
     q, k, v = (
@@ -84,7 +85,7 @@ def _check(editor: Editor, found: Match) -> None:
     if found.softmax.attributes.get_int("axis", -1) not in (-1, len(q) - 1):
         raise NearMiss("its softmax is over another axis than the keys'")
     require_private(found.nodes, found.mix.outputs[0])
-    if not sizes.same(scores, required(found.mix, 0)):
+    if not trust_masks and not sizes.same(scores, required(found.mix, 0)):
         raise NearMiss("its mask may broadcast the scores to a larger shape")
     scales = [step for step in found.steps if isinstance(step, float)]
     if found.steps[: len(scales)] != scales:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 import onnx_ir as ir
 
@@ -33,7 +35,7 @@ def find_attention(model: ir.Model, from_onnx: bool) -> list[ir.Node]:
         log.declined.clear()
         editor = Editor(model, log, from_onnx, lambda module: None)
         clean_up(editor)
-        at_each_node("attention", written_out.fuse)(editor)
+        at_each_node("attention", partial(written_out.fuse, trust_masks=True))(editor)
         prune(model)
     layers = [node for node in model.graph if is_op(node, "Attention")]
     if not layers:

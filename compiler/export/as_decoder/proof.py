@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
 from tensorsmith.compiler.export.as_decoder.refusal import Refusal
 from tensorsmith.compiler.export.as_decoder.step import Step
+from tensorsmith.compiler.export.source import Source
 from tensorsmith.compiler.trial import trial_engine
 from tensorsmith.decoder import INPUT_IDS, LOGIT_ROWS, LOGITS, POSITIONS
 from tensorsmith.errors import InputError, RunError
@@ -20,13 +20,16 @@ LONGEST = 160
 """The longest sequence that is run. A shorter context is filled, so the step then has more tokens than that."""
 
 
-def prove(step: Step, source: Callable[[Array], Array], vocabulary: int, scratch: Path) -> None:
-    """`source` gives the logits of one sequence."""
+def sequence_logits(source: Source, ids: Array) -> Array:
+    return np.asarray(source.run({INPUT_IDS: ids[None]})[LOGITS][0])
+
+
+def prove(step: Step, source: Source, vocabulary: int, scratch: Path) -> None:
     random = np.random.default_rng(1)
     lengths = [min(length, step.context.tokens) for length in (1, 7, LONGEST, 2, 19)]
     sequences = [random.integers(0, vocabulary, length) for length in lengths]
     sequences[1][[0, -1]] = vocabulary - 1, 0
-    answers = [source(ids) for ids in sequences]
+    answers = [sequence_logits(source, ids) for ids in sequences]
     with trial_engine(step.model, scratch) as engine:
 
         def compare(chosen: list[int], failure: str) -> None:

@@ -14,7 +14,7 @@ from tensorsmith.compiler.export.as_decoder.companions import Companions, read_c
 from tensorsmith.compiler.export.as_decoder.ports import find_ports
 from tensorsmith.compiler.export.as_decoder.positions import Limit
 from tensorsmith.compiler.export.as_decoder.probe import SHORT_LENGTHS, blank
-from tensorsmith.compiler.export.as_decoder.proof import prove
+from tensorsmith.compiler.export.as_decoder.proof import prove, sequence_logits
 from tensorsmith.compiler.export.as_decoder.refusal import Refusal
 from tensorsmith.compiler.export.as_decoder.step import make_step
 from tensorsmith.compiler.export.source import Source
@@ -23,7 +23,7 @@ from tensorsmith.decoder import INPUT_IDS, LOGITS, DecoderRecord
 from tensorsmith.errors import InputError, ModelError, RecipeError, RunError
 from tensorsmith.hashing import hash_file, hash_json
 from tensorsmith.progress import Progress
-from tensorsmith.signature import Array, Batch
+from tensorsmith.signature import Batch
 
 USUAL_CONTEXT = 2048
 INSTEAD = {
@@ -94,7 +94,7 @@ class DecoderSource(Source):
             bound=Limit(highest, "its export holds no further") if highest else None,
             scratch=scratch,
         )
-        prove(step, self._logits, vocabulary, scratch)
+        prove(step, self, vocabulary, scratch)
         self.decoder = DecoderRecord(
             vocabulary=vocabulary,
             context=step.context.tokens,
@@ -118,7 +118,7 @@ class DecoderSource(Source):
             self.notes.append("No output head was found, so a step computes logits for all of its tokens.")
 
     def _find_vocabulary(self) -> int:
-        shapes = {length: self._logits(blank(length)).shape for length in SHORT_LENGTHS}
+        shapes = {length: sequence_logits(self, blank(length)).shape for length in SHORT_LENGTHS}
         for length, shape in shapes.items():
             if shape != (length, shapes[SHORT_LENGTHS[0]][1]):
                 raise Refusal(
@@ -126,7 +126,3 @@ class DecoderSource(Source):
                     "and not a row of logits for each token"
                 )
         return int(shape[1])
-
-    def _logits(self, ids: Array) -> Array:
-        logits = self.run({INPUT_IDS: ids[None]})[LOGITS]
-        return np.asarray(logits[0])

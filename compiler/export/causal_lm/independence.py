@@ -20,6 +20,14 @@ from tensorsmith.graph.builder import MODULE
 
 CROWD = 24
 """Copies of one token, which all choose the same experts."""
+OWN_ATTENTION = "computes attention by itself, and not through transformers' attention interface"
+
+
+@torch.no_grad()
+def find_own_attention(model: Any, seen: Observation) -> torch.nn.Module | None:
+    """The first attention module, of a model that never calls the attention interface."""
+    mixer = None if seen.layers else _find_mixer(model, seen)
+    return mixer if mixer is not None and _kind_of_mixing(mixer) == OWN_ATTENTION else None
 
 
 def check_independence(model: Any, seen: Observation, context: int) -> None:
@@ -122,4 +130,4 @@ def _kind_of_mixing(module: torch.nn.Module) -> str:
     extras = [EXTRAS[each] for each in inspect.signature(module.forward).parameters if each in EXTRAS]
     if extras:
         return f"has {' and '.join(extras)}"
-    return "computes attention by itself, and not through transformers' attention interface"
+    return OWN_ATTENTION

@@ -7,7 +7,10 @@ from typing import Any
 
 import onnx_ir as ir
 
+from tensorsmith.compiler.export.as_decoder.refusal import Refusal
 from tensorsmith.compiler.export.bounds import Bounds
+from tensorsmith.compiler.export.causal_lm.independence import OWN_ATTENTION, find_own_attention
+from tensorsmith.compiler.export.causal_lm.interception import refusal
 from tensorsmith.compiler.export.causal_lm.positions import find_context
 from tensorsmith.compiler.export.causal_lm.text import read_text_files, special_tokens, token_ids
 from tensorsmith.compiler.export.example import Limits
@@ -17,6 +20,7 @@ from tensorsmith.compiler.export.hf_preprocessing import load_tokenizer
 from tensorsmith.compiler.export.hf_source import HuggingFaceSource
 from tensorsmith.compiler.recipe import RecipeFile
 from tensorsmith.decoder import INPUT_IDS, LOGITS, DecoderRecord
+from tensorsmith.errors import InputError, ModelError, RunError
 from tensorsmith.signature import Axis, TensorSpec
 
 USUAL_LENGTH, LONGEST = 64, 512
@@ -61,6 +65,14 @@ class CausalLMSource(HuggingFaceSource):
 
     def _trace(self) -> tuple[ir.Model, Bounds]:
         # Importing the exporter takes seconds, which a reused export does not pay.
-        from tensorsmith.compiler.export.causal_lm.step import trace_step
+        from tensorsmith.compiler.export.causal_lm.step import observe_sample, trace_step
+        from tensorsmith.compiler.export.causal_lm.written_out import step_from_graph
 
-        return trace_step(self._open().model, self.decoder), {}
+        model = self._open().model
+        seen = observe_sample(model, self.decoder)
+        if (attention := find_own_attention(model, seen)) is None:
+            return trace_step(model, self.decoder, seen), {}
+        try:
+            return step_from_graph(super()._trace()[0], self.decoder, self), {}
+        except (Refusal, ModelError, InputError, RunError) as cause:
+            raise refusal(model, attention, f"{OWN_ATTENTION}. In its graph, {cause}") from cause

@@ -13,7 +13,7 @@ from tensorsmith.compiler.export.calling import Caller
 from tensorsmith.compiler.export.causal_lm.experts import find_mixtures, marking_experts, write_experts
 from tensorsmith.compiler.export.causal_lm.independence import check_independence, check_no_counting
 from tensorsmith.compiler.export.causal_lm.interception import Call, intercepting, refusal
-from tensorsmith.compiler.export.causal_lm.observation import observe
+from tensorsmith.compiler.export.causal_lm.observation import Observation, observe
 from tensorsmith.compiler.export.causal_lm.positions import fixed_frequencies
 from tensorsmith.compiler.export.example import Example
 from tensorsmith.compiler.export.tracing import trace
@@ -31,10 +31,15 @@ SPECS = (
 
 
 @torch.no_grad()
-def trace_step(model: Any, record: DecoderRecord) -> ir.Model:
+def observe_sample(model: Any, record: DecoderRecord) -> Observation:
     count = min(TOKENS, record.context)
     ids = torch.randint(record.vocabulary, (count,), generator=torch.Generator().manual_seed(0))
-    seen = observe(model, ids, record.context)
+    return observe(model, ids, record.context)
+
+
+@torch.no_grad()
+def trace_step(model: Any, record: DecoderRecord, seen: Observation) -> ir.Model:
+    ids, count = seen.ids, len(seen.ids)
     check_independence(model, seen, record.context)
     mixtures = find_mixtures(model)
     inputs = [ids, torch.arange(count), torch.arange(ROWS) % count]

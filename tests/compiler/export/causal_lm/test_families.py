@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import tensorsmith
+from tensorsmith.compiler.validation.decoder.exam import DecoderExam
 from tests.decoders import VOCABULARY, save_decoder, source_logits
 from tests.sources import ids
 
@@ -23,6 +24,8 @@ FAMILIES = {
     "mixtral": ONE_LAYER,
     "granitemoe": ONE_LAYER,
     "opt": ONE_LAYER,
+    # Attention that bypasses the interface, with a slice of a stored mask in each layer.
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 7},
     # Latent attention with values of another size, rotary in complex numbers, and shared experts.
     "deepseek_v2": {
         "num_key_value_heads": 6,
@@ -39,7 +42,8 @@ FAMILIES = {
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_compiled_family_equals_transformers(tmp_path, family):
+def test_a_compiled_family_equals_transformers(tmp_path, monkeypatch, family):
+    monkeypatch.setattr(DecoderExam, "time", lambda *given, **options: {})
     model = save_decoder(tmp_path / "model", family, **FAMILIES[family])
     (tmp_path / "recipe.yaml").write_text("name: net\nmodel: {hf: ./model}\naxes: {sequence: {max: 70}}\n")
     tokens = ids(VOCABULARY, 45).tolist()

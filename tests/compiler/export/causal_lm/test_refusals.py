@@ -17,7 +17,7 @@ ONE_LAYER = {"num_hidden_layers": 1}
         # The chunks are longer than any sequence that export runs.
         ("llama4_text", {"attention_chunk_size": 64, "intermediate_size_mlp": 20}, "chunked"),
         ("llama", {"is_causal": False}, "bidirectional"),
-        ("xglm", {}, "not through transformers' attention interface"),
+        ("xglm", ONE_LAYER, "not through transformers' attention interface.* no standard `Attention`"),
         ("mamba", {}, r"layers\.0\.mixer .* state-space"),
         ("lfm2", {"layer_types": ["full_attention", "conv"]}, r"layers\.1\.conv .* convolutional"),
         ("roberta", {"is_decoder": True}, "position_ids from 0"),
