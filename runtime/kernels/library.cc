@@ -5,6 +5,7 @@
 #include "linear/operator.h"
 #include "ort/operator.h"
 #include "program/operator.h"
+#include "route/operator.h"
 #include "vector_path.h"
 
 #define TENSORSMITH_EXPORT extern "C" __attribute__((visibility("default")))
@@ -15,7 +16,7 @@ namespace {
 const ort::CustomOp kOperators[] = {
     ort::describe<attention::Operator>(), ort::describe<bag::Operator>(),
     ort::describe<experts::Operator>(),   ort::describe<linear::Operator>(),
-    ort::describe<program::Operator>(),
+    ort::describe<program::Operator>(),   ort::describe<route::Operator>(),
 };
 
 ort::Domain* make_domain(const ort::Api* api) {
