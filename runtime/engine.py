@@ -74,7 +74,7 @@ class Engine:
                     batch = self._admission.admit(inputs)
                     rows = self._signature.count_rows(batch)
                     if adapted:
-                        outputs = adapted.run(batch, adapters)
+                        outputs = adapted.run(batch, adapters, rows)
                     else:
                         refuse_any(adapters)
                         outputs = (

@@ -48,8 +48,9 @@ class Adapted:
         """By the value of `CHOSEN`."""
         self._unchosen = np.full(1, ROUTED if heads else BASE, np.int64)
 
-    def run(self, batch: Batch, adapters: Choice = None) -> Batch:
-        rows = self._signature.count_rows(batch) if self._batched else 1
+    def run(self, batch: Batch, adapters: Choice = None, rows: int | None = None) -> Batch:
+        """`rows` spares counting them again."""
+        rows = (rows or self._signature.count_rows(batch)) if self._batched else 1
         while adapters is not None or not rows:
             if (outputs := self._run_chosen(batch, self._choose(adapters, batch, rows))) is not None:
                 return outputs

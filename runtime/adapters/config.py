@@ -6,11 +6,10 @@ import json
 import math
 import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
-
-from pydantic import BaseModel, Field, FiniteFloat, ValidationError
+from typing import Any, TypeVar
 
 from tensorsmith.errors import AdapterError
 from tensorsmith.units import format_bytes
@@ -45,20 +44,49 @@ KEEP_THE_BASE = ("true", "false", "none", "gaussian", "eva", "orthogonal", "nora
 """The values of `init_lora_weights` under which PEFT leaves the base weights as they are."""
 
 T = TypeVar("T")
-Rank = Annotated[int, Field(ge=1)]
+Check = Callable[[Any], bool]
 
 
-class Config(BaseModel):
+def _is_rank(value: Any) -> bool:
+    return type(value) is int and value >= 1
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) < 1e300
+
+
+def _some(kind: type) -> Check:
+    return lambda value: value is None or set(map(type, value if type(value) is list else [value])) <= {kind}
+
+
+def _patterns(check: Check) -> Check:
+    return lambda value: value is None or (type(value) is dict and all(map(check, value.values())))
+
+
+FIELDS: dict[str, tuple[Check, str]] = {
+    "base_model_name_or_path": (lambda value: isinstance(value, str | None), "text"),
+    "r": (_is_rank, "a whole number, 1 or more"),
+    "lora_alpha": (_is_number, "a finite number"),
+    "use_rslora": (lambda value: value in (None, False, True), "true or false"),
+    "rank_pattern": (_patterns(_is_rank), "a rank for each pattern"),
+    "alpha_pattern": (_patterns(_is_number), "a finite number for each pattern"),
+    "target_modules": (_some(str), "a pattern or a list of names"),
+    "exclude_modules": (_some(str), "a pattern or a list of names"),
+    "layers_to_transform": (_some(int), "whole numbers"),
+    "layers_pattern": (_some(str), "names"),
+}
+
+
+@dataclass(frozen=True)
+class Config:
     """The defaults are PEFT's."""
 
-    peft_type: str
     base_model_name_or_path: str | None = None
-    init_lora_weights: bool | str | None = True
-    r: Rank = 8
-    lora_alpha: FiniteFloat = 8
+    r: int = 8
+    lora_alpha: float = 8
     use_rslora: bool | None = False
-    rank_pattern: dict[str, Rank] | None = None
-    alpha_pattern: dict[str, FiniteFloat] | None = None
+    rank_pattern: dict[str, int] | None = None
+    alpha_pattern: dict[str, float] | None = None
     target_modules: list[str] | str | None = None
     exclude_modules: list[str] | str | None = None
     layers_to_transform: list[int] | int | None = None
@@ -123,13 +151,10 @@ def read_config(path: Path) -> Config:
     if not isinstance(content, dict) or "peft_type" not in content:
         raise AdapterError(f"{CONFIG} has no `peft_type`. Give a folder that PEFT's `save_pretrained` wrote")
     _check_switchable(content)
-    try:
-        return Config.model_validate(content)
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise AdapterError(
-            f"{CONFIG} has {reprlib.repr(first['input'])} in `{first['loc'][0]}`. {first['msg']}"
-        ) from None
+    for key, (check, expected) in FIELDS.items():
+        if key in content and not check(content[key]):
+            raise AdapterError(f"{CONFIG} has {reprlib.repr(content[key])} in `{key}`. Expected {expected}")
+    return Config(**{key: content[key] for key in FIELDS if key in content})
 
 
 def _check_switchable(content: dict[str, Any]) -> None:
@@ -143,5 +168,5 @@ def _check_switchable(content: dict[str, Any]) -> None:
     if str(content.get("init_lora_weights")).lower() not in KEEP_THE_BASE:
         raise refuse("init_lora_weights", "that initialisation changes the base weights")
     for key, value in content.items():
-        if value and key not in WITHOUT_EFFECT and key not in Config.model_fields:
+        if value and key not in WITHOUT_EFFECT and key not in (*FIELDS, "peft_type", "init_lora_weights"):
             raise refuse(key, UNSWITCHABLE.get(key, "only plain LoRA is known to be a low-rank update"))

@@ -64,12 +64,11 @@ def _read(file: TensorFile, config: Config, record: AdapterRecord, originals: Or
     index, size = np.zeros((len(record.sites), 2), np.int64), 0
     plan: list[Placement] = []
     for number, site in enumerate(record.sites):
-        if updates := [
-            contents.updates[path] for path in (site.module, *site.aliases) if path in contents.updates
-        ]:
+        if paths := [path for path in (site.module, *site.aliases) if path in contents.updates]:
+            updates = [contents.updates[path] for path in paths]
             rank, *_ = [_checked_rank(each, site, config, record) for each in updates]
-            _check_shared(file, config, site, updates, rank)
             first = updates[0]
+            _check_shared(file, config, site, updates, paths[0], rank)
             plan.append(Placement(first.down, first.up, config.scale(first.module, rank), size))
             index[number] = size, rank
             size += site.size(rank)
@@ -113,19 +112,29 @@ def _checked_rank(update: Update, site: Site, config: Config, record: AdapterRec
     return rank
 
 
-def _check_shared(file: TensorFile, config: Config, site: Site, updates: list[Update], rank: int) -> None:
-    """PEFT adapts a path, and an engine a layer. They agree only if all of a layer's paths get one update."""
+def _check_shared(
+    file: TensorFile, config: Config, site: Site, updates: list[Update], path: str, rank: int
+) -> None:
+    """The model calls a layer as `site.module`. PEFT saves it under its first path, which is `path`.
+
+    PEFT replaces an attribute, so the call gets the update only if both paths end in the same one.
+    """
     first, *others = updates
-    if len(others) < len(site.aliases) or not all(
-        config.scale(first.module, rank) == config.scale(other.module, rank)
-        and np.array_equal(file.read(first.down), file.read(other.down), equal_nan=True)
-        and np.array_equal(file.read(first.up), file.read(other.up), equal_nan=True)
-        for other in others
-    ):
+    if path.rpartition(".")[2] != site.module.rpartition(".")[2] and file.read(first.up).any():
         raise AdapterError(
-            f"{first.down.key!r} cannot be switched: the model holds that layer as "
-            f"{' and '.join([site.module, *site.aliases])}, and the adapter does not update them alike. {MERGE}"
+            f"{first.down.key!r} cannot be switched: the model calls that layer as {site.module}, where PEFT "
+            f"would not apply it. {MERGE}"
         )
+    for other in others:
+        if not (
+            config.scale(first.module, rank) == config.scale(other.module, rank)
+            and np.array_equal(file.read(first.down), file.read(other.down), equal_nan=True)
+            and np.array_equal(file.read(first.up), file.read(other.up), equal_nan=True)
+        ):
+            raise AdapterError(
+                f"{first.down.key!r} and {other.down.key!r} are different updates for one layer, which cannot "
+                f"be switched. {MERGE}"
+            )
 
 
 def _notes(config: Config, record: AdapterRecord, contents: Contents) -> list[str]:
@@ -139,7 +148,7 @@ def _notes(config: Config, record: AdapterRecord, contents: Contents) -> list[st
     lacking = [
         site.module
         for site in record.sites
-        if site.module not in contents.updates
+        if contents.updates.keys().isdisjoint([site.module, *site.aliases])
         and site.module.startswith(contents.added)
         and config.targets(contents.dropped + site.module.removeprefix(contents.added))
     ]

@@ -269,6 +269,24 @@ def test_a_closed_layer_gives_its_reason(model, saved):
         read_adapter(saved, dataclasses.replace(record, sites=sites, closed={module: "it is shy"}))
 
 
+def test_a_layer_with_several_paths(model, saved):
+    record, module = record_of(model), Q.removeprefix("base_model.model.")
+
+    def read(*paths):
+        sites = [
+            Site(paths[0], 72, 72, list(paths[1:])) if each.module == module else each
+            for each in record.sites
+        ]
+        return read_adapter(saved, dataclasses.replace(record, sites=sites))
+
+    for packed in (read(module, "spare"), read("last.q_proj", module)):
+        assert np.array_equal(packed.data, read(module).data) and not packed.notes
+    with pytest.raises(AdapterError, match=f"{A}.*calls that layer as spare"):
+        read("spare", module)
+    with pytest.raises(AdapterError, match="different updates for one layer"):
+        read(module, module.replace(".1.", ".0."))
+
+
 def test_doubts_are_notes(model, folder):
     record = record_of(model, base="maker/small")
     for trained, doubtful in (("maker/large", True), ("Maker/Small", False), ("/models/small", False)):
