@@ -230,6 +230,8 @@ class _Step:
             places = [*range(axis), None, *range(axis + rank, self.rank)]
             return [self.moved(x, places), self.moved(indices, range(axis, axis + rank))]
         plain = rows.stride == 1 and rows.picks is None and self.dims(x)[axis] == rows.count
+        while step := producer(indices, "Reshape", "Cast", "Identity"):
+            indices = required(step, 0)
         if plain and indices.is_graph_input() and indices.name == LOGIT_ROWS and rank == 1:
             return [Rows(axis, 1, self.result[axis], indices)]
         return []

@@ -134,9 +134,8 @@ def define(build: Builder, node: ir.Node) -> list[ir.Value]:
     body = ir.Graph([turn, going, total], [], nodes=[], name=build.fresh("adapter"))
     always = build.once((OP_TYPE, "always"), lambda: build.constant(True, np.bool_))
     result = build.Loop(turns, always, zeros, body=body)
-    build.share_names()
 
-    inner = Builder(body)
+    inner = _Body(body, build)
     still_going = inner.Identity(going)
     added = _add_slot(inner, lora, inner.Gather(used, turn), x, slots, shares, total)
     for before, after in ((going, still_going), (total, added)):
@@ -144,6 +143,17 @@ def define(build: Builder, node: ir.Node) -> list[ir.Value]:
         body.outputs.append(after)
     y = build.Reshape(result, build.Concat(leading, ints(lora.columns), axis=0), allowzero=1)
     return [y if lora.addend is None else build.Add(y, lora.addend)]
+
+
+class _Body(Builder):
+    """Takes its names from the graph around it. `share_names` would walk every earlier layer's body again."""
+
+    def __init__(self, body: ir.Graph, outer: Builder) -> None:
+        super().__init__(body)
+        self._outer = outer
+
+    def fresh(self, stem: str) -> str:
+        return self._outer.fresh(stem)
 
 
 def _slots_in_use(build: Builder, slots: ir.Value) -> tuple[ir.Value, ir.Value]:
