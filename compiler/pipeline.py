@@ -18,8 +18,7 @@ from tensorsmith.artifact import REPORT, VALIDATION
 from tensorsmith.artifact.manifest import Manifest, TargetRecord
 from tensorsmith.artifact.staging import Staging, stage
 from tensorsmith.artifact.writing import seal, to_json_bytes, write_atomically
-from tensorsmith.compiler.adapters.files import find_adapters
-from tensorsmith.compiler.adapters.switching import Switching, prepare_switching
+from tensorsmith.compiler.adapters.switching import Switching, find_switched, prepare_switching
 from tensorsmith.compiler.calibration import calibrate
 from tensorsmith.compiler.evidence import (
     Evidence,
@@ -80,7 +79,7 @@ def compile_recipe(recipe: Path, out: Path | None, progress: Progress) -> Compil
 
 def _compile(file: RecipeFile, staging: Staging, progress: Progress) -> Compiled:
     recipe = file.recipe
-    adapters = find_adapters(file) if recipe.adapters_in("switch") else []
+    adapters = find_switched(file)
 
     # All that needs the source comes first. It is freed before any target loads, so that the two are not in
     # memory together.

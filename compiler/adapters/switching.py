@@ -10,7 +10,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from tensorsmith.adapters import BASE, CHOSEN, AdapterRecord, StoreFormat
-from tensorsmith.compiler.adapters.files import AdapterFiles
+from tensorsmith.compiler.adapters.files import AdapterFiles, find_adapters
 from tensorsmith.compiler.export import open_router, unpickle_adapter
 from tensorsmith.compiler.export.lora.onnx_weights import read_for_onnx
 from tensorsmith.compiler.export.source import Source
@@ -23,6 +23,7 @@ from tensorsmith.passes.base import Pass
 from tensorsmith.passes.route import Route
 from tensorsmith.progress import Progress
 from tensorsmith.runtime.adapters import FINGERPRINTS, read_adapter
+from tensorsmith.runtime.adapters.config import read_config
 from tensorsmith.runtime.adapters.originals import Originals
 from tensorsmith.runtime.adapters.reading import PICKLED
 from tensorsmith.signature import Signature
@@ -65,6 +66,15 @@ class Switching:
         """For the manifest's `source`."""
         hashes = [sorted(each.values()) for each in self.hashes()]
         return {"adapter_hashes": hashes, FINGERPRINTS: self.originals}
+
+
+def find_switched(file: RecipeFile) -> list[AdapterFiles]:
+    """Refuses what an adapter's config alone rules out, before the model is even loaded."""
+    adapters = find_adapters(file) if file.recipe.adapters_in("switch") else []
+    for each in adapters:
+        with each.at_fault():
+            read_config(each.config)
+    return adapters
 
 
 def prepare_switching(

@@ -137,6 +137,7 @@ class ModuleSource(Source):
         with self._running(usable_cpus()):
             from tensorsmith.compiler.export.lora.mixing import holding
 
+            self.versions["peft"] = version("peft")
             with holding(self._open().model, adapters) as set_shares:
 
                 def mix(batch: Batch, shares: Sequence[float]) -> Batch:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Mapping
+from contextlib import ExitStack, nullcontext
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+from tensorsmith.adapters import CHOSEN
 from tensorsmith.artifact import SAMPLE
 from tensorsmith.compiler.adapters.switching import Switching
 from tensorsmith.compiler.evidence import Evidence
@@ -23,6 +24,10 @@ from tensorsmith.runtime.engine import load
 ROUNDED_ADAPTERS = (
     "The base passes its gates, and the adapters are applied rightly before rounding, so they only make the "
     "rounding count for more. Choose a wider precision, set `adapters: {dtype: fp32}`, or loosen the gate"
+)
+WRONG_ROUTER = (
+    "The router's graph chooses otherwise than its module, and no pass rounds it. Look in its forward() for "
+    "randomness, state kept between calls, or Python branches on sizes or values, which tracing freezes"
 )
 WRONG_ADAPTERS = (
     "The base passes its gates, and rounding is not at fault. If the gate is wider than float noise, the engine "
@@ -57,7 +62,9 @@ def validate_artifact(
             with progress.stage("Find what did the harm"):
                 outcome.record["diagnosis"] = Blame(history, base_judge, base, target).explain()
         elif outcome.inaccurate:
-            outcome.record["diagnosis"] = _blame_adapters(evidence, rounded=judge.lossy and not unrounded)
+            outcome.record["diagnosis"] = _blame_adapters(
+                evidence, outcome, rounded=judge.lossy and not unrounded
+            )
         outcomes[target] = outcome
     records = {target: outcome.record for target, outcome in outcomes.items()}
     if any(record["failures"] for record in records.values()) or not judge.gates.keep_sample:
@@ -66,10 +73,14 @@ def validate_artifact(
         return records, _samples(folder, evidence, outcomes)
 
 
-def _blame_adapters(evidence: Evidence, *, rounded: bool) -> str:
+def _blame_adapters(evidence: Evidence, outcome: Outcome, *, rounded: bool) -> str:
     exams = [evidence.exam, *(evidence.adapters.each.values() if evidence.adapters else ())]
     if any(exam.source_gives_nan() for exam in exams):
         return "No pass is at fault: with an adapter, the source gives NaN. Check its weights and its scaling"
+    if evidence.judge.routed and any(
+        gate["output"] == CHOSEN and not gate["passed"] for gate in outcome.record["gates"]
+    ):
+        return WRONG_ROUTER
     return ROUNDED_ADAPTERS if rounded else WRONG_ADAPTERS
 
 
@@ -79,13 +90,15 @@ def _samples(folder: Path, evidence: Evidence, outcomes: Mapping[str, Outcome]) 
     if (adapters := evidence.adapters) is None:
         return samples
     judge = adapters.judge(evidence.judge)
+    with ExitStack() as stack:
+        engine_of = cache(lambda target: stack.enter_context(load(folder, target)))
 
-    @contextmanager
-    def pinned(adapter: str | None, target: str) -> Iterator[Pinned]:
-        with load(folder, target) as engine:
-            yield Pinned(engine, judge.signature, adapter)
+        def pinned(adapter: str | None, target: str) -> nullcontext[Pinned]:
+            return nullcontext(Pinned(engine_of(target), judge.signature, adapter))
 
-    for name, exam in adapters.parts().items():
-        passed = {target: outcome.parts[name] for target, outcome in outcomes.items()}
-        samples[sample_file(adapters.record, name)] = exam.encode_sample(judge, passed, partial(pinned, name))
+        for name, exam in adapters.parts().items():
+            passed = {target: outcome.parts[name] for target, outcome in outcomes.items()}
+            samples[sample_file(adapters.record, name)] = exam.encode_sample(
+                judge, passed, partial(pinned, name)
+            )
     return samples

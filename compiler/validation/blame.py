@@ -59,7 +59,11 @@ class Blame:
         quantized = any(isinstance(step.applied, LossyPass) for step in self.history.steps)
         base = self.history.base
         adapted = any(isinstance(step.applied, Adapt) for step in self.history.steps)
-        if adapted and self._passes(paging(base).model if paging else base, lossless=not self.judge.lossy):
+        if (
+            adapted
+            and self._passes(paging(base).model if paging else base, lossless=False)
+            and self._passes(unrounded)
+        ):
             return ADAPTING_ADVICE
         if (quantized or paging) and self._passes(unrounded):
             # A trial gives the graph from before paging a float32 pool.

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
+from tensorsmith.compiler.adapters.files import AdapterFiles
 from tensorsmith.compiler.export.as_decoder.companions import Companions, read_companions
 from tensorsmith.compiler.export.as_decoder.ports import find_ports
 from tensorsmith.compiler.export.as_decoder.positions import Limit
@@ -17,12 +19,13 @@ from tensorsmith.compiler.export.as_decoder.probe import SHORT_LENGTHS, blank
 from tensorsmith.compiler.export.as_decoder.proof import prove, sequence_logits
 from tensorsmith.compiler.export.as_decoder.refusal import Refusal
 from tensorsmith.compiler.export.as_decoder.step import make_step
-from tensorsmith.compiler.export.source import Source
+from tensorsmith.compiler.export.source import Mix, Source
 from tensorsmith.compiler.recipe import AxisSection, RecipeFile
 from tensorsmith.decoder import INPUT_IDS, LOGITS, DecoderRecord
 from tensorsmith.errors import InputError, ModelError, RecipeError, RunError
 from tensorsmith.hashing import hash_file, hash_json
 from tensorsmith.progress import Progress
+from tensorsmith.runtime.adapters.originals import Originals
 from tensorsmith.signature import Batch
 
 USUAL_CONTEXT = 2048
@@ -65,14 +68,21 @@ class DecoderSource(Source):
 
     @contextmanager
     def runner(self) -> Iterator[Callable[[Batch], Batch]]:
-        """Row by row, since the model's batch may be fixed at 1."""
         with self._inner.runner() as run:
+            yield partial(self._run_rows, run)
 
-            def run_rows(batch: Batch) -> Batch:
-                rows = [run(self._ports.feeds(ids))[self._ports.logits] for ids in batch[INPUT_IDS]]
-                return {LOGITS: np.concatenate(rows).astype(np.float32, copy=False)}
+    @contextmanager
+    def with_adapters(self, adapters: Sequence[AdapterFiles]) -> Iterator[Mix]:
+        with self._inner.with_adapters(adapters) as mix:
+            yield lambda batch, shares: self._run_rows(partial(mix, shares=shares), batch)
 
-            yield run_rows
+    def fingerprints(self) -> Originals:
+        return self._inner.fingerprints()
+
+    def _run_rows(self, run: Callable[[Batch], Batch], batch: Batch) -> Batch:
+        """Row by row, since the model's batch may be fixed at 1."""
+        rows = [run(self._ports.feeds(ids))[self._ports.logits] for ids in batch[INPUT_IDS]]
+        return {LOGITS: np.concatenate(rows).astype(np.float32, copy=False)}
 
     def close(self) -> None:
         self._inner.close()

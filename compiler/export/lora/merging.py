@@ -144,15 +144,19 @@ def _look_up_all(module: torch.nn.Module, tables: Mapping[str, int]) -> dict[str
 
 def _check_same(unmerged: Mapping[str, torch.Tensor], merged: Mapping[str, torch.Tensor]) -> None:
     for name, before in unmerged.items():
-        old, new = before.double(), merged[name].double()
-        # Masks such as -1e9 have no size.
-        peak = old[old.isfinite() & (old != new)].abs().numpy().max(initial=0)
-        noise = (
-            max(TOLERANCE, 8 * torch.finfo(before.dtype).eps) if before.is_floating_point() else 0
-        ) * peak
-        if old.shape != new.shape or not torch.allclose(old, new, rtol=0, atol=noise + 1e-6, equal_nan=True):
+        if name not in merged or not _close(before, merged[name]):
             raise AdapterError(
                 f"merging it changes the output {name} from what PEFT gives unmerged. That happens where forward() "
-                "reads an adapted layer's weight without calling the layer, so that the update was never trained. "
-                "Leave that layer out of `target_modules`"
+                "reads an adapted layer's weight without calling the layer, or where the layer is more than its "
+                "weight. Leave such a layer out of `target_modules`"
             )
+
+
+def _close(before: torch.Tensor, after: torch.Tensor) -> bool:
+    if before.shape != after.shape or not before.is_floating_point():
+        return torch.equal(before, after)
+    old, new = before.double(), after.double()
+    # Masks such as -1e9 are equal in both, and have no size.
+    peak = old[old.isfinite() & (old != new)].abs().numpy().max(initial=0)
+    noise = max(TOLERANCE, 8 * torch.finfo(before.dtype).eps) * peak + 1e-6
+    return torch.allclose(old, new, rtol=0, atol=noise, equal_nan=True)

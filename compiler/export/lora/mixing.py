@@ -31,7 +31,11 @@ def holding(
             with adapter.at_fault():
                 wrapped[host] = inject(host, config, name, wrapped.get(host))
                 fill(wrapped[host], tensors, name)
-        layers = [(each, dict(each.scaling)) for each in module.modules() if isinstance(each, LoraLayer)]
+        layers = [
+            (each, dict(each.scaling))
+            for each in module.modules()
+            if isinstance(each, LoraLayer) and each.scaling.keys() & names
+        ]
 
         def set_shares(shares: Sequence[float]) -> None:
             chosen = {name: share for name, share in zip(names, shares, strict=True) if share}
@@ -46,7 +50,11 @@ def holding(
 @contextmanager
 def _restoring(module: torch.nn.Module) -> Iterator[None]:
     """Copying the module instead would double its memory, and miss what its closures refer to."""
-    holders = [(each, dict(each)) for child in module.modules() for each in (child._modules, vars(child))]
+    holders = [
+        (each, dict(each))
+        for child in module.modules()
+        for each in (child._modules, child._buffers, vars(child))
+    ]
     weights = [(each, each.requires_grad) for each in module.parameters()]
     try:
         yield

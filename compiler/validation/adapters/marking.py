@@ -17,7 +17,7 @@ from tensorsmith.compiler.validation.adapters.exams import AdapterExams
 from tensorsmith.compiler.validation.adapters.isolation import check_isolation, write_synthetic_adapter
 from tensorsmith.compiler.validation.adapters.runners import Pinned, Switch
 from tensorsmith.compiler.validation.exam import Marked
-from tensorsmith.compiler.validation.gates import Judge
+from tensorsmith.compiler.validation.gates import Judge, Judgement
 from tensorsmith.errors import AdapterError, InputError, RunError
 from tensorsmith.progress import Progress, ignore
 from tensorsmith.runtime.adapters import read_adapter
@@ -26,6 +26,8 @@ from tensorsmith.runtime.engine import Engine
 ROUNDING_ROOM = 2
 """An engine that rounds its activations may give a row another rounding among other rows. That is allowed up
 to this many times its largest error against the source."""
+NOISE_ROOM = 10
+"""In a model that magnifies float noise, an adapter may be this many times as far from the source as the base."""
 UNMIXED = "Adapters were not mixed in one batch, since this model's rows cannot be told apart"
 
 
@@ -95,18 +97,23 @@ def check_unrounded(
 
 def _check_strictly(runner: Switch, exams: AdapterExams, judge: Judge) -> Iterator[str]:
     strict = Judge(GatesSection(), judge.signature, lossy=False)
+    named = 0.0 if judge.lossy else judge.gates.max_abs_error or 0.0
 
-    def misses(name: str | None) -> list[str]:
+    def mark(name: str | None) -> Judgement:
         excerpt = (exams.base if name is None else exams.each[name]).excerpt()
-        judgement = excerpt.mark(Pinned(runner, judge.signature, name), strict, ignore).judgement
-        errors = [figures["abs_error"].value for figures in judgement.figures.values()]
-        allowed = 0 if judge.lossy else judge.gates.max_abs_error or 0
-        return [] if allowed and all(error <= allowed for error in errors) else judgement.failures
+        return excerpt.mark(Pinned(runner, judge.signature, name), strict, ignore).judgement
 
-    found = [f"{_whose(name)}: {failure}" for name in exams.each for failure in misses(name)]
-    # Where float noise alone takes the base past the default gates, they say nothing about an adapter.
-    if found and not misses(None):
-        yield from found
+    for name in exams.each:
+        if (found := mark(name)).failures:
+            plain = mark(None).figures
+            limits = {key: max(named, NOISE_ROOM * each["abs_error"].value) for key, each in plain.items()}
+            excused = [
+                key for key, each in found.figures.items() if each["abs_error"].value <= limits.get(key, 0)
+            ]
+            verdicts = [each for each in found.verdicts if each.output not in excused]
+            yield from (
+                f"{_whose(name)}: {failure}" for failure in replace(found, verdicts=verdicts).failures
+            )
 
 
 def _check_mixing(engine: Engine, exams: AdapterExams, judge: Judge, allowed: dict[str, float]) -> list[str]:
