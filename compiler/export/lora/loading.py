@@ -98,7 +98,7 @@ def fill(wrapped: Any, tensors: Mapping[str, torch.Tensor], name: str) -> list[s
     """Loads `tensors` as the adapter `name`, and returns notes."""
     state = registered(wrapped)
     with _explaining_misfits(name), torch.no_grad():
-        result = peft.set_peft_model_state_dict(wrapped, dict(tensors), name)
+        result: Any = peft.set_peft_model_state_dict(wrapped, dict(tensors), name)
     unread = set(result.missing_keys)
     absent = [names[0] for names in tied_names(state).values() if unread.issuperset(names)]
     faults = {

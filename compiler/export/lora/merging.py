@@ -85,7 +85,8 @@ def _resize_tables(model: Any, tensors: Mapping[str, torch.Tensor]) -> list[str]
         for key, each in tensors.items()
     }
     found = {paths[each]: saved.get(f"{PEFT_PREFIX}{paths[each]}.weight") for each in tables}
-    sizes = {len(each) for each in found.values() if each is not None and each.ndim == 2}
+    given = [each for each in found.values() if each is not None and each.ndim == 2]
+    sizes = {len(each) for each in given}
     if len(sizes) != 1 or (rows := sizes.pop()) == (before := len(tables[0].weight)):
         return []
     tied = len({identity(each.weight) for each in tables}) == 1
@@ -96,12 +97,9 @@ def _resize_tables(model: Any, tensors: Mapping[str, torch.Tensor]) -> list[str]
         )
     with blaming("resizing the embeddings"), torch.random.fork_rng([]), torch.no_grad():
         model.resize_token_embeddings(rows, mean_resizing=False)
-        for path in found:
+        for path, each in found.items():
             # Where `modules_to_save` holds one of two tied tables, the other would keep random rows.
-            given = (
-                found[path] if found[path] is not None else next(e for e in found.values() if e is not None)
-            )
-            model.get_submodule(path).weight[before:] = given[before:]
+            model.get_submodule(path).weight[before:] = (given[0] if each is None else each)[before:]
     return [f"It has {rows:,} tokens, and the base {before:,}. The tokenizer is still the base's."]
 
 
@@ -109,7 +107,8 @@ def _untie(wrapped: torch.nn.Module) -> None:
     """An update belongs to one path, so each adapted layer gets its own copy of what it shares with another."""
     shared = {key for key, names in tied_names(registered(wrapped)).items() if len(names) > 1}
     for layer in wrapped.modules():
-        if isinstance(layer, BaseTunerLayer) and not isinstance(base := layer.base_layer, BaseTunerLayer):
+        base: Any = layer.base_layer if isinstance(layer, BaseTunerLayer) else None
+        if base is not None and not isinstance(base, BaseTunerLayer):
             own = dict(base.named_parameters(recurse=False))
             if tied := [name for name, each in own.items() if identity(each) in shared]:
                 layer.base_layer = apart = copy.copy(base)

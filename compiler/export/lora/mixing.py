@@ -50,7 +50,7 @@ def holding(
 @contextmanager
 def _restoring(module: torch.nn.Module) -> Iterator[None]:
     """Copying the module instead would double its memory, and miss what its closures refer to."""
-    holders = [
+    holders: list[tuple[dict[str, Any], dict[str, Any]]] = [
         (each, dict(each))
         for child in module.modules()
         for each in (child._modules, child._buffers, vars(child))

@@ -103,7 +103,8 @@ def _find_products(graph: ir.Graph) -> Products:
 
 def _read(adapter: AdapterFiles, products: Products) -> tuple[dict[str, tuple[Array, Array]], list[str]]:
     """By module, `down` as [rank, inputs] and the scaled `up` as [rank, outputs]; and notes."""
-    sites = [Site(module, *next(iter(nodes.values())).shape[::-1]) for module, nodes in products.items()]
+    shapes = {module: next(iter(nodes.values())).shape for module, nodes in products.items()}
+    sites = [Site(module, inputs, outputs) for module, (outputs, inputs) in shapes.items()]
     with adapter.at_fault():
         packed = read_for_onnx(adapter.folder, AdapterRecord(sites, sys.maxsize, 1, "fp32"))
     updates = {}

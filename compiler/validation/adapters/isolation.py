@@ -25,7 +25,7 @@ SYNTHETIC_GAIN = 0.1
 def write_synthetic_adapter(record: AdapterRecord, folder: Path) -> str:
     """A seeded adapter on every site, also those that none of the recipe's touches. Returns a free name for it."""
     rng, rank = np.random.default_rng(0), min(SYNTHETIC_RANK, record.max_rank)
-    tensors = {}
+    tensors: Batch = {}
     for site in record.sites:
         down = rng.normal(0, site.inputs**-0.5, (rank, site.inputs)).astype(np.float32)
         up = rng.normal(0, SYNTHETIC_GAIN, (site.outputs, rank)).astype(np.float32)

@@ -78,7 +78,7 @@ class RoutedModel:
 
     def _choose(self, logits: Array) -> tuple[Array, Array]:
         """Each row's share of each head, and its best head."""
-        policy, finite = self.policy, np.isfinite(logits).all(axis=1)
+        policy, finite = self.policy, np.asarray(np.isfinite(logits).all(axis=1))
         scores = np.where(finite[:, None], logits, 0)
         best = np.argsort(-scores, axis=1, kind="stable")[:, : policy.top_k]
         top = np.take_along_axis(scores, best, 1)
