@@ -23,7 +23,9 @@ struct Group {
   int64_t rank, count;
   int64_t rows[kGroupRows];
   float shares[kGroupRows];
-  int64_t hidden;  // Where its [rank][count] values start in `Job::hidden`.
+  // Where two things start in `Job::scratch`: share * (x @ down.T) as [rank][count], and for one row, its
+  // product with `up` as [stride].
+  int64_t hidden, update;
 };
 
 struct Job {
@@ -33,7 +35,7 @@ struct Job {
   const Group* groups;
   // The groups of tile rows `b * linear::kTileRows` onward are `bands[b]` to `bands[b + 1]`.
   const int64_t* bands;
-  float* hidden;  // share * (x @ down.T)
+  float* scratch;
 };
 
 }  // namespace tensorsmith::lora

@@ -1,5 +1,6 @@
 // An adapter's two products: `down` before a layer's tiles, and `up` into each tile's sums.
 //
+// A row that is alone is bound by memory, so it takes `up` straight after `down`, in the order of the store.
 // Each sum takes the same operations in the same order for a row alone and in a group.
 #pragma once
 
@@ -48,7 +49,7 @@ void project_group(const Job& job, const Group& group, const uint8_t* next) {
     }
     if (input < inputs) add(input, inputs - input);
 
-    float* hidden = job.hidden + group.hidden + first * kRows;
+    float* hidden = job.scratch + group.hidden + first * kRows;
     TENSORSMITH_UNROLL
     for (int k = 0; k < kRanks; ++k) {
       if (first + k == group.rank) break;
@@ -58,10 +59,41 @@ void project_group(const Job& job, const Group& group, const uint8_t* next) {
   }
 }
 
-// Fills `hidden` for groups `first` to `last`, of `count`.
+// Adds `kRanks` rows of `up`, from `first` on, to the update of a row that is alone.
+template <class V, bool kHalf, int kRanks>
+TENSORSMITH_INLINE void widen_ranks(const Job& job, const Group& group, int64_t first, const uint8_t* next) {
+  using Floats = typename V::Floats;
+  constexpr int64_t kBytes = kHalf ? 2 : 4;
+  const Piece& piece = *group.piece;
+  const int64_t row_bytes = piece.stride * kBytes, end = piece.start + piece.last - piece.first;
+  const uint8_t* up = group.up + first * row_bytes;
+  const uint8_t* ahead = first + kRanks < group.rank ? up + kRanks * row_bytes : next;
+  float* update = job.scratch + group.update;
+  Floats values[kRanks];
+  for (int k = 0; k < kRanks; ++k) values[k] = V::splat(job.scratch[group.hidden + first + k]);
+  for (int64_t column = piece.start & -V::kLanes; column < end; column += V::kLanes) {
+    for (int64_t byte = 0; byte < V::kLanes * kRanks * kBytes; byte += kCacheLine)
+      prefetch(ahead, column * kRanks * kBytes + byte);
+    Floats total = first ? load<Floats>(update + column) : Floats{};
+    TENSORSMITH_UNROLL
+    for (int k = 0; k < kRanks; ++k)
+      total = V::multiply_add(values[k], load_weights<V, kHalf>(up + k * row_bytes + column * kBytes), total);
+    store(update + column, total);
+  }
+}
+
+template <class V, bool kHalf>
+void project_alone(const Job& job, const Group& group, const uint8_t* next) {
+  project_group<V, kHalf, 1>(job, group, group.up);
+  int64_t first = 0;
+  for (; first + 4 <= group.rank; first += 4) widen_ranks<V, kHalf, 4>(job, group, first, next);
+  for (; first < group.rank; ++first) widen_ranks<V, kHalf, 1>(job, group, first, next);
+}
+
+// Fills the scratch of groups `first` to `last`, of `count`.
 template <class V>
 void project(const Job& job, int64_t first, int64_t last, int64_t count) {
-  const auto alone = job.half ? project_group<V, true, 1> : project_group<V, false, 1>;
+  const auto alone = job.half ? project_alone<V, true> : project_alone<V, false>;
   const auto together = job.half ? project_group<V, true, kGroupRows> : project_group<V, false, kGroupRows>;
   for (int64_t index = first; index < last; ++index) {
     const Group& group = job.groups[index];
@@ -102,6 +134,11 @@ __attribute__((noinline)) void fetch(const linear::Job& layer, const linear::Til
   const uint8_t* fetched = nullptr;
   for_spans<V>(
       layer, tile, [&](const Group& group, const Span& span) __attribute__((always_inline)) {
+        if (group.count == 1) {
+          for (int64_t column = span.first; column < span.last; column += kCacheLine / sizeof(float))
+            prefetch(layer.adapters->scratch, (group.update + column) * sizeof(float));
+          return;
+        }
         if (std::exchange(fetched, group.up + span.first * bytes) == group.up + span.first * bytes) return;
         const int64_t row_bytes = group.piece->stride * bytes;
         for (int64_t byte = span.first * bytes & -kCacheLine; byte < span.last * bytes; byte += kCacheLine) {
@@ -118,8 +155,6 @@ TENSORSMITH_INLINE void add_group(const Job& job, const Group& group, const Span
                                   int64_t first_row, float* sums) {
   using Floats = typename V::Floats;
   constexpr int64_t kBytes = kHalf ? 2 : 4, kLanes = V::kLanes;
-  const int64_t row_bytes = group.piece->stride * kBytes, rank = group.rank;
-  const float* hidden = job.hidden + group.hidden;
   auto sum_at = [&](int r, int64_t column) __attribute__((always_inline)) {
     const int64_t at = column - span.origin, place = gated ? at + (at & -kLanes) + span.half * kLanes : at;
     return sums + (group.rows[r] - first_row) * linear::kTileColumns + place;
@@ -127,16 +162,21 @@ TENSORSMITH_INLINE void add_group(const Job& job, const Group& group, const Span
 
   for (int64_t column = span.first & -kLanes; column < span.last; column += 2 * kLanes) {
     // A second vector that the span lacks repeats the first, and is dropped.
-    const int64_t second = column + kLanes < span.last ? kLanes * kBytes : 0;
-    const uint8_t* up = group.up + column * kBytes;
+    const int64_t second = column + kLanes < span.last ? kLanes : 0;
     Floats totals[2][kRows] = {};
-    for (int64_t k = 0; k < rank; ++k) {
-      const uint8_t* row = up + k * row_bytes;
-      const Floats weights[2] = {load_weights<V, kHalf>(row), load_weights<V, kHalf>(row + second)};
-      TENSORSMITH_UNROLL
-      for (int r = 0; r < kRows; ++r) {
-        const Floats value = V::splat(hidden[k * kRows + r]);
-        for (int v = 0; v < 2; ++v) totals[v][r] = V::multiply_add(value, weights[v], totals[v][r]);
+    if constexpr (kRows == 1) {
+      for (int v = 0; v < 2; ++v)
+        totals[v][0] = load<Floats>(job.scratch + group.update + column + v * second);
+    } else {
+      for (int64_t k = 0; k < group.rank; ++k) {
+        const uint8_t* row = group.up + (k * group.piece->stride + column) * kBytes;
+        const Floats weights[2] = {load_weights<V, kHalf>(row),
+                                   load_weights<V, kHalf>(row + second * kBytes)};
+        TENSORSMITH_UNROLL
+        for (int r = 0; r < kRows; ++r) {
+          const Floats value = V::splat(job.scratch[group.hidden + k * kRows + r]);
+          for (int v = 0; v < 2; ++v) totals[v][r] = V::multiply_add(value, weights[v], totals[v][r]);
+        }
       }
     }
     TENSORSMITH_UNROLL

@@ -140,24 +140,26 @@ void Plan::add_groups(const Term* terms, int64_t count) {
              std::to_string(slot) + ", which holds " + std::to_string(capacity) + " values");
     }
     const uint8_t* down = store_.as<uint8_t>() + (slot * capacity + offset) * bytes;
-    work_ += (count + kReadingRows) * rank * stride;
+    work_ += (count + kReadingRows) * rank * (stride + (count % kGroupRows ? piece.stride : 0));
     for (int64_t done = 0; done < count;) {
       const int64_t size = count - done >= kGroupRows ? kGroupRows : 1;
       Group& group = groups_.emplace_back(
-          Group{&piece, down, down + rank * stride * bytes, rank, size, {}, {}, hidden_size_});
+          Group{&piece, down, down + rank * stride * bytes, rank, size, {}, {}, scratch_size_, 0});
       for (int64_t r = 0; r < size; ++r, ++done) {
         group.rows[r] = terms[done].row;
         group.shares[r] = terms[done].share;
       }
-      hidden_size_ += rank * size;
+      // Whole cache lines, so that threads do not write to each other's.
+      group.update = scratch_size_ += round_up(rank * size, kCacheLine / sizeof(float));
+      if (size == 1) scratch_size_ += piece.stride;
     }
   }
 }
 
 const Job* Plan::project(const Kernels& kernels) {
   if (groups_.empty()) return nullptr;
-  hidden_ = Buffer<float>(hidden_size_);
-  job_.hidden = hidden_.get();
+  scratch_ = Buffer<float>(scratch_size_);
+  job_.scratch = scratch_.get();
   job_.groups = groups_.data();
   job_.bands = bands_.data();
   const int64_t count = groups_.size(), each = divide_up(count, work_ / kTaskWork + 1);

@@ -24,7 +24,7 @@ class Plan {
  public:
   Plan(const Sites& sites, const ort::Call& call, const ort::Tensor& x, int64_t rows);
 
-  // Computes the `down` products. Null if no row has an adapter for this layer.
+  // Computes all that comes before the tiles. Null if no row has an adapter for this layer.
   const Job* project(const Kernels& kernels);
 
  private:
@@ -44,8 +44,8 @@ class Plan {
   ort::Tensor store_, index_;
   std::vector<Group> groups_;
   std::vector<int64_t> bands_;
-  int64_t hidden_size_ = 0, work_ = 0;
-  Buffer<float> hidden_;
+  int64_t scratch_size_ = 0, work_ = 0;
+  Buffer<float> scratch_;
   Job job_{};
 };
 
