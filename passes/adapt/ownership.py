@@ -107,6 +107,7 @@ class Ownership:
 
     def _visit(self, node: ir.Node) -> None:
         inputs = [] if is_op(node, "Shape", "Size") else list(filter(None, node.inputs))
+        inputs = inputs[:1] if is_op(node, "CastLike") else inputs
         earlier = next((self._lost[value] for value in inputs if value in self._lost), None)
         free = not (earlier or has_subgraph(node) or any(value in self._rows for value in inputs))
         for index, value in enumerate(node.outputs):

@@ -68,8 +68,8 @@ CLOSED = {
     "shared": "shared by all rows",
     "once_shared": "shared by all rows",
     "reversed": "beyond a Slice",
-    "by_data": "beyond a Gather",
-    "scattered": "beyond a ScatterND",
+    "by_data": "beyond a TopK",
+    "scattered": "beyond a TopK",
     "viewed": "beyond a Reshape",
     "pooled": "beyond a ReduceMean",
 }
