@@ -13,6 +13,7 @@ import transformers
 from safetensors.torch import load_file
 
 import tensorsmith
+from tests.lora import with_adapter
 from tests.towers import read_json
 
 pytestmark = pytest.mark.slow
@@ -20,11 +21,19 @@ pytestmark = pytest.mark.slow
 RECIPES = Path(__file__).parent.parent / "recipes"
 
 
-def test_ranker(tmp_path):
-    folder = shutil.copytree(
-        RECIPES / "ranker", tmp_path / "ranker", ignore=shutil.ignore_patterns("generated")
-    )
-    subprocess.run([sys.executable, folder / "train.py"], check=True, capture_output=True)
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """A copy of `recipes/` with both rankers, trained."""
+    copy = tmp_path_factory.mktemp("recipes")
+    for name in ("ranker", "routed-ranker"):
+        shutil.copytree(RECIPES / name, copy / name, ignore=shutil.ignore_patterns("generated"))
+    # It trains the plain ranker first.
+    subprocess.run([sys.executable, copy / "routed-ranker/train.py"], check=True, capture_output=True)
+    return copy
+
+
+def test_ranker(trained, tmp_path):
+    folder = trained / "ranker"
     out = tensorsmith.compile(folder / "recipe.yaml", tmp_path / "out")
     assert read_json(out / "validation.json")["targets"]["cpu"]["figures"]["output"]["auc"]["value"] > 0.74
     tables = next(
@@ -41,6 +50,36 @@ def test_ranker(tmp_path):
     }
     expected = model(**{name: torch.from_numpy(array) for name, array in batch.items()}).detach().numpy()
     assert np.corrcoef(tensorsmith.load(out).run(batch)["output"], expected)[0, 1] > 0.998
+
+
+def test_routed_ranker(trained, tmp_path):
+    generated = trained / "routed-ranker/generated"
+    engine = tensorsmith.load(tensorsmith.compile(trained / "routed-ranker/recipe.yaml", tmp_path / "out"))
+    batch = dict(np.load(generated / "held_out.npz"))
+    liked = batch.pop("label") == 1
+    found = engine.run(batch)
+
+    model = runpy.run_path(str(trained / "ranker/model.py"))["build"]().eval()
+    model.load_state_dict(weights := load_file(trained / "ranker/generated/weights.safetensors"))
+    router = runpy.run_path(str(trained / "routed-ranker/router.py"))["build"]()
+    router.load_state_dict(load_file(generated / "router.safetensors"))
+    tensors = {name: torch.from_numpy(array) for name, array in batch.items()}
+    heads = sorted(generated.glob("head_*"))
+    with torch.no_grad():
+        chosen, base = router(tensors["dense"]).argmax(1).numpy(), model(**tensors).numpy()
+        expected = np.choose(chosen, [with_adapter(model, head)(**tensors).numpy() for head in heads])
+    assert np.mean(found["adapter"] == chosen) > 0.999
+    assert np.bincount(found["adapter"], minlength=len(heads)).min() > 0.05 * len(liked)
+    assert np.corrcoef(found["output"], expected)[0, 1] > 0.998
+
+    ours, pytorch, unrouted = (
+        np.mean(scores[liked, None] > scores[~liked]) for scores in (found["output"], expected, base)
+    )
+    assert abs(ours - pytorch) < 0.001
+    assert ours > unrouted
+    for head in heads:
+        size = sum(each.numel() for each in load_file(head / "adapter_model.safetensors").values())
+        assert size < 0.01 * sum(each.numel() for each in weights.values())
 
 
 def test_distilbert_with_padding_on_either_side(tmp_path):
