@@ -12,13 +12,13 @@ demo: .venv/demo-installed $(WEIGHTS)
 	$(BIN)/tensorsmith bench build/ranker
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy -p tensorsmith -p benchmarks
-	$(BIN)/mypy recipes/ranker
+	$(BIN)/mypy recipes/ranker recipes/smollm2-adapters/train.py
 	$(BIN)/lint-imports
 
 # The kernels' tests under AddressSanitizer and UndefinedBehaviorSanitizer, with warnings as errors.
@@ -26,10 +26,10 @@ sanitize: .venv/dev-installed
 	TENSORSMITH_SANITIZE=1 $(BIN)/python setup.py -q build_ext -b build/sanitize -t build/sanitize/tmp
 	TENSORSMITH_KERNELS=build/sanitize/tensorsmith/runtime/kernels/_native.so ASAN_OPTIONS=detect_leaks=0 \
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	$(BIN)/pytest --capture=sys tests/runtime/kernels
+	$(BIN)/pytest --numprocesses 2 --capture=sys tests/runtime/kernels
 
 clean:
-	rm -rf .venv build recipes/ranker/generated runtime/kernels/_native.so
+	rm -rf .venv build recipes/*/generated runtime/kernels/_native.so
 
 $(WEIGHTS): recipes/ranker/train.py recipes/ranker/model.py | .venv/demo-installed
 	$(BIN)/python recipes/ranker/train.py

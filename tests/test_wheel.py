@@ -22,7 +22,7 @@ def run(*command, cwd, status=0):
 
 
 @pytest.mark.slow
-def test_a_bare_install_compiles_and_runs_an_onnx_model(tmp_path):
+def test_a_bare_install_compiles_and_runs_an_onnx_model_and_generates(tmp_path, compiled_decoder):
     generated = shutil.ignore_patterns(".*", "build", "*.egg-info", "*.so", "__pycache__")
     shutil.copytree(ROOT, tmp_path / "source", symlinks=True, ignore=generated)
     built = run(sys.executable, "-m", "build", "--no-isolation", "--outdir", "dist", "source", cwd=tmp_path)
@@ -64,6 +64,10 @@ def test_a_bare_install_compiles_and_runs_an_onnx_model(tmp_path):
     run(commands / "tensorsmith", "validate", "build/tower", cwd=tmp_path)
     assert "passes" in json.loads(run(commands / "tensorsmith", "schema", cwd=tmp_path).stdout)["properties"]
     assert (packages / "tensorsmith/compiler/recipe/recipe.schema.json").is_file()
+
+    _, decoder = compiled_decoder
+    generate = ("generate", decoder, "the cat", "--chat", "--ignore-eos", "--max-new-tokens", 5)
+    assert run(commands / "tensorsmith", *generate, cwd=tmp_path).stdout.strip()
 
     write_model(tmp_path / "net", {"x": ["float32", "batch"]}, "pass", "return x")
     assert (

@@ -28,7 +28,6 @@ POOL_TYPES = {
     "tensor(uint8)": (2, 1),
     "tensor(int8)": (3, 1),
     "tensor(float16)": (10, 2),
-    "tensor(float8e4m3fn)": (17, 1),
 }
 """ONNX's number for each type, and its bytes."""
 
