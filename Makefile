@@ -18,7 +18,9 @@ lint: .venv/dev-installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy -p tensorsmith -p benchmarks
-	$(BIN)/mypy recipes/ranker recipes/smollm2-adapters/train.py
+	$(BIN)/mypy recipes/ranker
+	$(BIN)/mypy recipes/routed-ranker
+	$(BIN)/mypy recipes/smollm2-adapters
 	$(BIN)/lint-imports
 
 # The kernels' tests under AddressSanitizer and UndefinedBehaviorSanitizer, with warnings as errors.

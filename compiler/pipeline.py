@@ -86,7 +86,7 @@ def _compile(file: RecipeFile, staging: Staging, progress: Progress) -> Compiled
     with ExitStack() as opened:
         source = opened.enter_context(closing(open_source(file, progress)))
         history = History(source.export(), recipe, staging.scratch)
-        lossless, lossy = choose_passes(recipe, source.decoder)
+        lossless, lossy = choose_passes(recipe)
         paging = choose_paging(recipe, source.decoder)
         for each in lossless:
             history.apply(each, progress)

@@ -34,7 +34,7 @@ LATE_PASSES = (LossyPass, Adapt, Route, PageKV)
 """They round the graph, or give it inputs that the source does not have."""
 
 
-def choose_passes(recipe: Recipe, decoder: DecoderRecord | None = None) -> tuple[list[Pass], list[LossyPass]]:
+def choose_passes(recipe: Recipe) -> tuple[list[Pass], list[LossyPass]]:
     """The passes that keep the answers, and then those that trade accuracy."""
     from_onnx = recipe.model.onnx is not None
     tables, layers = recipe.passes.quantize_tables, recipe.passes.quantize

@@ -125,7 +125,7 @@ def prepare_switching(
         packed.save(artifact / files[each.name])
         notes += each.notes(packed.notes)
     switching = replace(switching, record=record, notes=notes)
-    return _with_router(switching, file, source, opened, progress) if section.router else switching
+    return _with_router(switching, file, opened, progress) if section.router else switching
 
 
 def routing_policy(section: AdaptersSection) -> Policy:
@@ -135,9 +135,7 @@ def routing_policy(section: AdaptersSection) -> Policy:
     return Policy(len(section.lora), router.temperature, router.top_k, fallback)
 
 
-def _with_router(
-    switching: Switching, file: RecipeFile, source: Source, opened: ExitStack, progress: Progress
-) -> Switching:
+def _with_router(switching: Switching, file: RecipeFile, opened: ExitStack, progress: Progress) -> Switching:
     signature, key = switching.signature, ("adapters", "router")
     if any(spec.name == CHOSEN for spec in (*signature.inputs, *signature.outputs)):
         raise RecipeError(
@@ -150,7 +148,7 @@ def _with_router(
             "output of it has no rows. Remove the router, or keep the rows apart",
             key=key,
         )
-    router = open_router(file, source, signature, progress)
+    router = open_router(file, signature, progress)
     opened.callback(router.close)
     graph, policy = router.export(), routing_policy(switching.section)
     return replace(

@@ -38,11 +38,11 @@ def open_source(file: RecipeFile, progress: Progress) -> Source:
         raise
 
 
-def open_router(file: RecipeFile, source: Source, signature: Signature, progress: Progress) -> RouterSource:
+def open_router(file: RecipeFile, signature: Signature, progress: Progress) -> RouterSource:
     _require("compiling a router", "torch", "safetensors")
     from tensorsmith.compiler.export import router
 
-    return router.open_router(file, source, signature, progress)
+    return router.open_router(file, signature, progress)
 
 
 def unpickle_adapter(adapter: AdapterFiles, scratch: Path) -> AdapterFiles:

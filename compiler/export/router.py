@@ -11,7 +11,6 @@ import onnx_ir as ir
 import torch
 
 from tensorsmith.compiler.export.example import Limits
-from tensorsmith.compiler.export.source import Source
 from tensorsmith.compiler.export.state import type_name
 from tensorsmith.compiler.export.torch_source import TorchSource
 from tensorsmith.compiler.id_inputs import mark_lookups
@@ -25,17 +24,11 @@ KEY = ("adapters", "router")
 CODE = (*KEY, "torch")
 
 
-def open_router(file: RecipeFile, source: Source, signature: Signature, progress: Progress) -> RouterSource:
-    """`signature` is that of `source`, the model."""
+def open_router(file: RecipeFile, signature: Signature, progress: Progress) -> RouterSource:
+    """`signature` is the model's."""
     adapters = file.recipe.adapters
     if adapters is None or adapters.router is None:
         raise ValueError("the recipe has no router")
-    if source.decoder:
-        raise RecipeError(
-            "a router chooses for a row of inputs, and a decoder's step holds loose tokens. Remove the router, "
-            "and name each prompt's adapter with `adapters=`",
-            key=KEY,
-        )
     with progress.stage("Load the router"), _as_routers_fault(file, adapters.router):
         return RouterSource(file, adapters.router, len(adapters.lora), signature, progress)
 

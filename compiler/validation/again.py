@@ -182,7 +182,7 @@ def _with_adapters(
     hashes, routing = [each.hashes for each in found], None
     with ExitStack() as stack:
         if record.routed and file.recipe.adapters and file.recipe.adapters.router:
-            router = open_router(file, source, without_chosen(manifest.signature), progress)
+            router = open_router(file, without_chosen(manifest.signature), progress)
             stack.callback(router.close)
             hashes.append(router.hashes)
             routing = router, routing_policy(AdaptersSection.model_validate(manifest.recipe["adapters"]))

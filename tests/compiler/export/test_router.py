@@ -2,7 +2,6 @@
 
 from contextlib import closing
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -30,15 +29,14 @@ SIGNATURE = Signature(
 )
 
 
-def open_written(folder, arguments, forward, init="self.gate = nn.Linear(5, 3)", decoder=None, **router):
+def open_written(folder, arguments, forward, init="self.gate = nn.Linear(5, 3)", **router):
     write_model(folder, {}, init, forward, arguments=arguments)
     (folder / "net.onnx").touch()
     section = ", ".join(f"{key}: {value}" for key, value in ({"torch": "model.py:build"} | router).items())
     (folder / "recipe.yaml").write_text(
         f"name: net\nmodel: {{onnx: net.onnx}}\nadapters: {{lora: {{a: ./, b: ./, c: ./}}, router: {{{section}}}}}"
     )
-    source = SimpleNamespace(decoder=decoder)
-    return open_router(load_recipe(folder / "recipe.yaml"), source, SIGNATURE, Progress())
+    return open_router(load_recipe(folder / "recipe.yaml"), SIGNATURE, Progress())
 
 
 def batch_of(rows, visits):
@@ -101,7 +99,6 @@ def test_a_wrong_module_is_refused(tmp_path, arguments, forward, words):
     [
         ({"weights": "stray.safetensors"}, "not in the model: extra", ("weights",)),
         ({"torch": "model.py:biuld"}, "Did you mean 'build'", ("torch",)),
-        ({"decoder": True}, "decoder", ()),
     ],
 )
 def test_a_wrong_section_is_refused_at_its_key(tmp_path, settings, words, key):
