@@ -25,6 +25,9 @@ BASE = -1
 ROUTED = -2
 ALIGNMENT = 32
 
+IDLE = "the model never calls it there"
+"""The reason in `closed` for a layer that PEFT wraps to no effect. An update for it is left out, with a note."""
+
 StoreFormat = Literal["fp32", "fp16"]
 
 
@@ -38,7 +41,7 @@ class Site:
     inputs: int
     outputs: int
     aliases: list[str] = field(default_factory=list)
-    """Its other paths, where the source holds one module under several."""
+    """Its other paths, where the source holds one of its parents under several."""
 
     def size(self, rank: int) -> int:
         """The elements that an adapter of this rank takes in a slot."""

@@ -15,7 +15,7 @@ from tensorsmith.compiler.export.calling import inner_path
 from tensorsmith.compiler.export.lookups import write_lookups
 from tensorsmith.compiler.export.state import as_rows, identity, registered, tied_names
 from tensorsmith.dialect import DOMAIN, VERSION
-from tensorsmith.graph.builder import ALIASES, MODULE, Builder, required
+from tensorsmith.graph.builder import ALIASES, HOLDERS, MODULE, Builder, required
 from tensorsmith.graph.checking import SMALL_ELEMENTS, infer_shapes, prune
 from tensorsmith.signature import TensorSpec
 
@@ -78,6 +78,7 @@ def _drop_idle_casts(model: ir.Model) -> None:
 def _bind_weights(graph: ir.Graph, module: torch.nn.Module) -> dict[ir.Value, str]:
     """Makes each weight one initializer that is read in chunks, and returns the names that they should have."""
     groups = tied_names(registered(module))
+    modules = dict(module.named_modules(remove_duplicate=False))
     kept: dict[Hashable, ir.Value] = {}
     names = {}
     for name, value in tuple(graph.initializers.items()):
@@ -93,9 +94,19 @@ def _bind_weights(graph: ir.Graph, module: torch.nn.Module) -> dict[ir.Value, st
         names[value] = aliases[0]
         if len(aliases) > 1:
             value.metadata_props[ALIASES] = json.dumps(aliases)
+            value.metadata_props[HOLDERS] = json.dumps(_holders(modules, aliases))
         small = raw.numel() <= SMALL_ELEMENTS
         value.const_value = ir.Tensor(tensor.numpy().copy()) if small else as_rows(raw, tensor.dtype)
     return names
+
+
+def _holders(modules: Mapping[str, torch.nn.Module], aliases: Sequence[str]) -> dict[str, str]:
+    first: dict[Hashable, str] = {}
+    holders = {}
+    for path in (alias.rpartition(".")[0] for alias in aliases):
+        parent, _, attribute = path.rpartition(".")
+        holders[path] = first.setdefault((id(modules[parent]), attribute), path)
+    return holders
 
 
 def _separate_outputs(graph: ir.Graph) -> None:

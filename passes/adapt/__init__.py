@@ -14,6 +14,7 @@ from tensorsmith.errors import RecipeError
 from tensorsmith.graph.builder import Builder, replace_node
 from tensorsmith.passes import naming
 from tensorsmith.passes.adapt.ownership import Ownership
+from tensorsmith.passes.adapt.paths import Paths, read_paths
 from tensorsmith.passes.adapt.sites import Call, find_calls, find_sites
 from tensorsmith.passes.base import Pass
 
@@ -23,7 +24,7 @@ __all__ = ["Adapt"]
 class Adapt(Pass):
     """`batch_axis` names the axis that counts rows. With no `layers`, every linear layer that can be is a site.
 
-    Fusing and quantizing make weights that have no aliases, so those are read from `exported` if it is given.
+    Fusing and quantizing hide which modules are shared and which are called, so that is read from `exported`.
     """
 
     name = "adapt"
@@ -54,10 +55,9 @@ class Adapt(Pass):
                 key=("adapters",),
             )
         ownership = Ownership(model, self.batch_axis)
-        calls = find_calls(graph, self.from_onnx)
-        self.sites, self.closed = find_sites(
-            graph, (self.exported or model).graph, calls, ownership, self.layers
-        )
+        paths = read_paths(self.exported.graph) if self.exported and not self.from_onnx else Paths()
+        calls = find_calls(graph, self.from_onnx, paths)
+        self.sites, self.closed = find_sites(graph, paths, calls, ownership, self.layers)
         numbers = {site.module: number for number, site in enumerate(self.sites)}
         for module in dict.fromkeys(call.module for call in calls if call.module not in numbers):
             if not self.layers or any(naming.covers(pattern, module) for pattern in self.layers):

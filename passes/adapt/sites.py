@@ -8,12 +8,13 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from tensorsmith.adapters import Site
+from tensorsmith.adapters import IDLE, Site
 from tensorsmith.dialect import DOMAIN, embedding_bag, experts, linear, weight_rows
 from tensorsmith.errors import RecipeError
 from tensorsmith.graph.builder import MODULE
 from tensorsmith.passes import naming
 from tensorsmith.passes.adapt.ownership import Ownership
+from tensorsmith.passes.adapt.paths import Paths
 from tensorsmith.passes.fuse.matching import is_op
 
 KEY = ("adapters", "layers")
@@ -35,7 +36,7 @@ class Call:
     start: int
 
 
-def find_calls(graph: ir.Graph, from_onnx: bool) -> list[Call]:
+def find_calls(graph: ir.Graph, from_onnx: bool, paths: Paths) -> list[Call]:
     calls = []
     for node in filter(linear.matches, graph):
         layer = linear.read(node)
@@ -43,7 +44,7 @@ def find_calls(graph: ir.Graph, from_onnx: bool) -> list[Call]:
             # A module that is named twice has its later columns first.
             widths = [each.width if each.module == part.module else 0 for each in layer.parts]
             module = CUTS.sub("", part.module)
-            module = module.removesuffix(".weight") if from_onnx else module
+            module = module.removesuffix(".weight") if from_onnx else paths.first(module)
             start = sum(widths[index + 1 :])
             calls.append(Call(node, index, module, part.module, layer.in_features, sum(widths), start))
     if from_onnx:
@@ -54,26 +55,30 @@ def find_calls(graph: ir.Graph, from_onnx: bool) -> list[Call]:
 
 
 def _is_own(call: Call) -> bool:
-    return len(linear.read(call.node).parts) > 1 or call.node.metadata_props.get(MODULE) == call.module
+    scope = call.node.metadata_props.get(MODULE)
+    return len(linear.read(call.node).parts) > 1 or scope == CUTS.sub("", call.name)
 
 
 def find_sites(
-    graph: ir.Graph, exported: ir.Graph, calls: Sequence[Call], ownership: Ownership, layers: Sequence[str]
+    graph: ir.Graph, paths: Paths, calls: Sequence[Call], ownership: Ownership, layers: Sequence[str]
 ) -> tuple[list[Site], dict[str, str]]:
     """The sites, and the reason for each other layer."""
-    closed = dict(sorted(_other_layers(graph)))
+    closed = paths.closed() | dict(sorted(_other_layers(graph)))
     first: dict[str, Call] = {}
     for call in calls:
         earlier = first.setdefault(call.module, call)
-        if CUTS.search(call.name):
+        if not paths.is_called(call.module):
+            # A direct `forward()`, which PEFT adapts, looks the same as a read of the weight, which it does not.
+            if closed.get(call.module, IDLE) == IDLE and not paths.is_out_projection(call.module):
+                closed[call.module] = "the model reads its weight or runs its forward() without calling it"
+        elif CUTS.search(call.name):
             closed.setdefault(call.module, "the model uses its weight in slices")
         elif (call.inputs, call.outputs) != (earlier.inputs, earlier.outputs):
             closed.setdefault(call.module, "the model uses its weight both ways round")
         elif reason := ownership.obstacle(linear.read(call.node).x):
             closed.setdefault(call.module, reason)
 
-    aliases = _aliases(exported, {*first, *closed})
-    names = {module: {module, call.name, *aliases.get(module, ())} for module, call in first.items()}
+    names = {module: {module, call.name, *paths.aliases(module)} for module, call in first.items()}
     naming.require_matches(layers, sorted(set(closed).union(*names.values())), "linear layer", KEY)
     chosen = set() if layers else set(first)
     for number, pattern in enumerate(layers):
@@ -94,7 +99,7 @@ def find_sites(
             closed.setdefault(module, "the recipe's adapters.layers leaves it out")
 
     sites = [
-        Site(module, call.inputs, call.outputs, aliases.get(module, []))
+        Site(module, call.inputs, call.outputs, paths.aliases(module))
         for module, call in first.items()
         if module not in closed
     ]
@@ -106,7 +111,7 @@ def find_sites(
             f"none of the model's linear layers can switch adapters: {why}. Use mode: merge",
             key=("adapters",),
         )
-    return sites, closed
+    return sites, {path: why for module, why in closed.items() for path in (module, *paths.aliases(module))}
 
 
 def _other_layers(graph: ir.Graph) -> Iterator[tuple[str, str]]:
@@ -120,13 +125,3 @@ def _other_layers(graph: ir.Graph) -> Iterator[tuple[str, str]]:
             yield experts.read(node).module, "it is a mixture's stack of experts"
         elif is_op(node, "Conv", "ConvTranspose") and (module := node.metadata_props.get(MODULE)):
             yield module, "it is a convolution"
-
-
-def _aliases(graph: ir.Graph, known: set[str]) -> dict[str, list[str]]:
-    """For each path that the graph knows, the paths to the same weight that it does not."""
-    found: dict[str, list[str]] = {}
-    for paths in map(naming.aliases, graph.initializers.values()):
-        # With two known paths, nothing says which of them a third leads to.
-        if len(owners := known.intersection(paths)) == 1:
-            found[owners.pop()] = [path for path in paths if path not in known]
-    return found

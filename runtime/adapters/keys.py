@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
-from tensorsmith.adapters import AdapterRecord
+from tensorsmith.adapters import IDLE, AdapterRecord
 from tensorsmith.errors import AdapterError
 from tensorsmith.runtime.adapters.config import MERGE
 from tensorsmith.runtime.adapters.originals import Originals
@@ -40,6 +40,8 @@ class Contents:
     """By the engine's path for the layer."""
     copies: list[tuple[str, Tensor]] = field(default_factory=list)
     """Each with the name of its original."""
+    idle: list[str] = field(default_factory=list)
+    """The layers whose updates have no effect in PEFT either."""
     added: str = ""
     dropped: str = ""
     """The prefix that the adapter's paths lack, or have too many, as a model with a head does against its base."""
@@ -70,14 +72,23 @@ def sort_keys(tensors: Iterable[Tensor], record: AdapterRecord, originals: Origi
         contents.copies.append((name, tensor))
     for module, pair in halves.items():
         path, tensor = ours(module), next(iter(pair.values()))
-        if path not in sites:
+        idle = record.closed.get(path) == IDLE
+        if path not in sites and not idle:
             raise _no_site(tensor, path, record)
         if len(pair) == 1:
             missing = "lora_B" if "A" in pair else "lora_A"
             raise AdapterError(f"{tensor.key!r} has no {missing} beside it. Save the adapter again")
-        contents.updates[path] = Update(module, pair["A"], pair["B"])
+        if idle:
+            contents.idle.append(module)
+        else:
+            contents.updates[path] = Update(module, pair["A"], pair["B"])
     if not halves:
         raise AdapterError("it holds no LoRA weights. Save the adapter again")
+    if not contents.updates:
+        raise AdapterError(
+            f"it would change nothing, in PEFT as here: it is only for layers like {contents.idle[0]}, and {IDLE}. "
+            "Target the path that is called, or a whole nn.MultiheadAttention with `mode: merge`"
+        )
     return contents
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tensorsmith.adapters import AdapterRecord, Site
+from tensorsmith.adapters import IDLE, AdapterRecord, Site
 from tensorsmith.errors import AdapterError
 from tensorsmith.runtime.adapters.config import CONFIG, MERGE, Config, read_config
 from tensorsmith.runtime.adapters.filling import Placement, fill
@@ -68,7 +68,7 @@ def _read(file: TensorFile, config: Config, record: AdapterRecord, originals: Or
             updates = [contents.updates[path] for path in paths]
             rank, *_ = [_checked_rank(each, site, config, record) for each in updates]
             first = updates[0]
-            _check_shared(file, config, site, updates, paths[0], rank)
+            _check_shared(file, config, updates, rank)
             plan.append(Placement(first.down, first.up, config.scale(first.module, rank), size))
             index[number] = size, rank
             size += site.size(rank)
@@ -112,19 +112,8 @@ def _checked_rank(update: Update, site: Site, config: Config, record: AdapterRec
     return rank
 
 
-def _check_shared(
-    file: TensorFile, config: Config, site: Site, updates: list[Update], path: str, rank: int
-) -> None:
-    """The model calls a layer as `site.module`. PEFT saves it under its first path, which is `path`.
-
-    PEFT replaces an attribute, so the call gets the update only if both paths end in the same one.
-    """
+def _check_shared(file: TensorFile, config: Config, updates: list[Update], rank: int) -> None:
     first, *others = updates
-    if path.rpartition(".")[2] != site.module.rpartition(".")[2] and file.read(first.up).any():
-        raise AdapterError(
-            f"{first.down.key!r} cannot be switched: the model calls that layer as {site.module}, where PEFT "
-            f"would not apply it. {MERGE}"
-        )
     for other in others:
         if not (
             config.scale(first.module, rank) == config.scale(other.module, rank)
@@ -145,6 +134,11 @@ def _notes(config: Config, record: AdapterRecord, contents: Contents) -> list[st
     if contents.added or contents.dropped:
         path, update = next(iter(contents.updates.items()))
         notes.append(f"it was saved from another class of model, so its {update.module} is taken as {path}")
+    if contents.idle:
+        notes.append(
+            f"{len(contents.idle)} of its updates have no effect, in PEFT as here, such as that for "
+            f"{contents.idle[0]}: {IDLE}"
+        )
     lacking = [
         site.module
         for site in record.sites

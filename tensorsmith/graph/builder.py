@@ -16,6 +16,8 @@ MODULE = "tensorsmith.module"
 """The key in a node's `metadata_props` for the path of the PyTorch module that it came from."""
 ALIASES = "tensorsmith.aliases"
 """The key in a tied weight's `metadata_props` for a JSON list of all its names in the source."""
+HOLDERS = "tensorsmith.holders"
+"""Beside `ALIASES`: a JSON map from each module path to the first that is the same attribute of the same parent."""
 
 
 class Builder:

@@ -61,10 +61,13 @@ y = y + self.viewed(x.reshape(s, b, 6)).reshape(b, s, 6).sum(1)
 return y, self.pooled(dense.mean(0, keepdim=True)), F.linear(y, self.words.weight)
 """
 SITES = """q k twice up_gate down block.0 time_first flat flat_time_first split_rows recurrent spread
-    attention.out_proj after_attention last tower"""
+    after_attention last tower"""
 CLOSED = {
     "words": "embedding table",
     "conv": "convolution",
+    "attention": "MultiheadAttention",
+    "attention.base_layer.out_proj": "MultiheadAttention",
+    "attention.out_proj": "never calls it",
     "shared": "shared by all rows",
     "once_shared": "shared by all rows",
     "reversed": "beyond a Slice",
@@ -93,10 +96,7 @@ def prepared(exported, fuse, from_onnx=False):
 
 
 def filled(sites):
-    # PyTorch's attention never calls its `out_proj`, so no hook would run.
-    ranks = np.random.default_rng(0).integers(1, 5, (3, len(sites))) * [
-        "out_proj" not in s.module for s in sites
-    ]
+    ranks = np.random.default_rng(0).integers(1, 5, (3, len(sites)))
     return Store(sites, ranks, max_rank=4)
 
 
@@ -192,11 +192,12 @@ def test_a_decoders_tokens_and_the_rows_of_its_head(tmp_path, family, fuse):
     net = save_decoder(
         tmp_path / "model", family, tokenizer=False, num_hidden_layers=1, tie_word_embeddings=True
     )
-    base = prepared(open_decoder(tmp_path).export(), fuse)
-    step, model = adapt(base, "tokens")
+    exported = open_decoder(tmp_path).export()
+    base = prepared(exported, fuse)
+    step, model = adapt(base, "tokens", exported=exported)
     layers = [name for name, each in net.named_modules() if type(each).__name__ in ("Linear", "Conv1D")]
     assert [site.module for site in step.sites] == layers
-    narrow, _ = adapt(Quantize(WeightPlan("int8"), from_onnx=False)(base).model, "tokens")
+    narrow, _ = adapt(Quantize(WeightPlan("int8"), from_onnx=False)(base).model, "tokens", exported=exported)
     assert (narrow.sites, narrow.closed) == (step.sites, step.closed)
 
     store, sequences, expected = filled(step.sites), {2: ids(99, 4), BASE: ids(99, 2), 0: ids(99, 3)}, []

@@ -281,8 +281,6 @@ def test_a_layer_with_several_paths(model, saved):
 
     for packed in (read(module, "spare"), read("last.q_proj", module)):
         assert np.array_equal(packed.data, read(module).data) and not packed.notes
-    with pytest.raises(AdapterError, match=f"{A}.*calls that layer as spare"):
-        read("spare", module)
     with pytest.raises(AdapterError, match="different updates for one layer"):
         read(module, module.replace(".1.", ".0."))
 

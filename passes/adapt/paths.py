@@ -1,0 +1,61 @@
+"""Which calls a LoRA on a path reaches in PEFT, which replaces one attribute of one parent with a wrapper."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from tensorsmith.adapters import IDLE
+from tensorsmith.graph.builder import HOLDERS, MODULE
+
+IN_PROJECTION = ("in_proj_weight", "q_proj_weight")
+"""`nn.MultiheadAttention` has one of these."""
+ATTENTION = "it belongs to an nn.MultiheadAttention, whose weights PEFT rewrites for each call"
+
+
+@dataclass(frozen=True)
+class Paths:
+    holders: dict[str, str] = field(default_factory=dict)
+    """For each path to a shared weight, the first that is the same attribute of the same parent."""
+    called: set[str] | None = None
+    """The modules that the model calls, by their first paths. None if the source does not tell."""
+    attentions: list[str] = field(default_factory=list)
+
+    def first(self, path: str) -> str:
+        return self.holders.get(path, path)
+
+    def aliases(self, module: str) -> list[str]:
+        return [path for path, first in self.holders.items() if first == module != path]
+
+    def is_called(self, module: str) -> bool:
+        return self.called is None or module in self.called
+
+    def is_out_projection(self, module: str) -> bool:
+        parent, _, attribute = module.rpartition(".")
+        return attribute == "out_proj" and parent in self.attentions
+
+    def closed(self) -> dict[str, str]:
+        """The paths that an adapter may name, though no call of a linear layer has them."""
+        found = {path: IDLE for path, first in self.holders.items() if not self.is_called(first)}
+        for path in self.attentions:
+            inside = f"{path}." if path else ""
+            found |= dict.fromkeys([path, f"{inside}base_layer.out_proj"], ATTENTION)
+            if not self.is_called(f"{inside}out_proj"):
+                found[f"{inside}out_proj"] = IDLE
+        return found
+
+
+def read_paths(exported: ir.Graph) -> Paths:
+    """`exported` comes from PyTorch, and no pass has changed it."""
+    holders: dict[str, str] = {}
+    attentions = []
+    for name, weight in exported.initializers.items():
+        module, _, attribute = name.rpartition(".")
+        if attribute == "weight":
+            holders |= json.loads(weight.metadata_props.get(HOLDERS, "{}"))
+        elif attribute in IN_PROJECTION:
+            attentions.append(module)
+    scopes = {node.metadata_props.get(MODULE, "") for node in exported.all_nodes()}
+    return Paths(holders, {holders.get(scope, scope) for scope in scopes}, attentions)
