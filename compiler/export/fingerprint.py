@@ -22,7 +22,8 @@ from tensorsmith.hashing import hash_file, hash_json
 
 MAX_DEPTH = 8
 """How far attributes of attributes are followed, from each module."""
-LOCATIONS = frozenset({"_name_or_path", "name_or_path", "_commit_hash"})
+INCIDENTAL = frozenset({"_name_or_path", "name_or_path", "_commit_hash", "_original_object_hash"})
+"""Where transformers found a model, and a hash that differs in every process."""
 
 
 class Fingerprint:
@@ -60,7 +61,7 @@ class Fingerprint:
         if depth < 0 or isinstance(value, logging.Logger | ModuleType):
             return kind
         if isinstance(value, Mapping):
-            return [[self.of(k, depth), self.of(v, depth)] for k, v in value.items() if k not in LOCATIONS]
+            return [[self.of(k, depth), self.of(v, depth)] for k, v in value.items() if k not in INCIDENTAL]
         if isinstance(value, list):
             return [self.of(item, depth) for item in value]
         if isinstance(value, type):
