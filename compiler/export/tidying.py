@@ -15,7 +15,7 @@ from tensorsmith.compiler.export.calling import inner_path
 from tensorsmith.compiler.export.lookups import write_lookups
 from tensorsmith.compiler.export.state import as_rows, identity, registered, tied_names
 from tensorsmith.dialect import DOMAIN, VERSION
-from tensorsmith.graph.builder import ALIASES, HOLDERS, MODULE, Builder, required
+from tensorsmith.graph.builder import ALIASES, HOLDERS, MODULE, UNUSED, Builder, required
 from tensorsmith.graph.checking import SMALL_ELEMENTS, infer_shapes, prune
 from tensorsmith.signature import TensorSpec
 
@@ -42,6 +42,7 @@ def tidy(
     _name_axes(model, specs, symbols)
     write_lookups(model)
     prune(model)
+    _note_unused(model.graph, module)
     RemoveUnusedOpsetsPass()(model)
     model.opset_imports[DOMAIN] = VERSION
     for node in model.graph.all_nodes():
@@ -107,6 +108,20 @@ def _holders(modules: Mapping[str, torch.nn.Module], aliases: Sequence[str]) -> 
         parent, _, attribute = path.rpartition(".")
         holders[path] = first.setdefault((id(modules[parent]), attribute), path)
     return holders
+
+
+def _note_unused(graph: ir.Graph, module: torch.nn.Module) -> None:
+    """An adapter may still name such a layer, as one for all of BERT names its pooler."""
+    read = {identity(tensor) for name, tensor in registered(module).items() if name in graph.initializers}
+    unused = [
+        path
+        for path, layer in module.named_modules()
+        if type(layer) is torch.nn.Linear
+        and isinstance(layer.weight, torch.nn.Parameter)
+        and identity(layer.weight) not in read
+    ]
+    if unused:
+        graph.metadata_props[UNUSED] = json.dumps(unused)
 
 
 def _separate_outputs(graph: ir.Graph) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from tensorsmith.adapters import IDLE
-from tensorsmith.graph.builder import HOLDERS, MODULE
+from tensorsmith.graph.builder import HOLDERS, MODULE, UNUSED
 
 IN_PROJECTION = ("in_proj_weight", "q_proj_weight")
 """`nn.MultiheadAttention` has one of these."""
@@ -22,6 +22,7 @@ class Paths:
     called: set[str] | None = None
     """The modules that the model calls, by their first paths. None if the source does not tell."""
     attentions: list[str] = field(default_factory=list)
+    unused: list[str] = field(default_factory=list)
 
     def first(self, path: str) -> str:
         return self.holders.get(path, path)
@@ -38,7 +39,7 @@ class Paths:
 
     def closed(self) -> dict[str, str]:
         """The paths that an adapter may name, though no call of a linear layer has them."""
-        found = {path: IDLE for path, first in self.holders.items() if not self.is_called(first)}
+        found = {path: IDLE for path in (*self.unused, *self.holders) if not self.is_called(self.first(path))}
         for path in self.attentions:
             inside = f"{path}." if path else ""
             found |= dict.fromkeys([path, f"{inside}base_layer.out_proj"], ATTENTION)
@@ -57,5 +58,9 @@ def read_paths(exported: ir.Graph) -> Paths:
             holders |= json.loads(weight.metadata_props.get(HOLDERS, "{}"))
         elif attribute in IN_PROJECTION:
             attentions.append(module)
-    scopes = {node.metadata_props.get(MODULE, "") for node in exported.all_nodes()}
-    return Paths(holders, {holders.get(scope, scope) for scope in scopes}, attentions)
+    # The exporter shares constants, so one may outlive the call that made it.
+    scopes = {
+        node.metadata_props.get(MODULE, "") for node in exported.all_nodes() if node.op_type != "Constant"
+    }
+    unused = json.loads(exported.metadata_props.get(UNUSED, "[]"))
+    return Paths(holders, {holders.get(scope, scope) for scope in scopes}, attentions, unused)

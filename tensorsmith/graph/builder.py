@@ -18,6 +18,8 @@ ALIASES = "tensorsmith.aliases"
 """The key in a tied weight's `metadata_props` for a JSON list of all its names in the source."""
 HOLDERS = "tensorsmith.holders"
 """Beside `ALIASES`: a JSON map from each module path to the first that is the same attribute of the same parent."""
+UNUSED = "tensorsmith.unused"
+"""The key in an exported graph's `metadata_props` for a JSON list of the linear layers that no output needs."""
 
 
 class Builder:

@@ -11,7 +11,7 @@ from tests.lora import save_adapter, with_adapter
 from tests.sources import floats, write_model
 
 INIT = """
-for name in "a unused t1 t2 read direct".split():
+for name in "a unused t1 t2 read direct spare dropped".split():
     setattr(self, name, nn.Linear(6, 6))
 self.b, self.used, self.t2.weight = self.a, self.unused, self.t1.weight
 self.block, self.left, self.idle, self.early = (nn.Sequential(nn.Linear(6, 6)) for _ in range(4))
@@ -22,6 +22,7 @@ self.stack = nn.ModuleList([nn.Sequential(nn.Linear(6, 6))] * 2)
 self.attention = nn.MultiheadAttention(6, 2, batch_first=True)
 """
 FORWARD = """
+self.dropped(x)
 x = x + self.block(x) * self.same_block(x).tanh()
 for layer in (self.a, self.b, self.used, self.t1, self.t2, self.same_block, self.left, self.right, self.busy,
               self.late, self.twice, *self.stack, self.direct.forward):
@@ -60,8 +61,8 @@ def test_a_shared_layer(served, tmp_path, target):
 
 def test_updates_without_effect_are_left_out_with_a_warning(served, tmp_path):
     net, engine = served
-    save_adapter(net, tmp_path, target_modules=["t1", "unused", "idle.0", "out_proj"])
-    with pytest.warns(UserWarning, match="3 of its updates have no effect"):
+    save_adapter(net, tmp_path, target_modules=["t1", "unused", "idle.0", "out_proj", "spare", "dropped"])
+    with pytest.warns(UserWarning, match="5 of its updates have no effect"):
         engine.load_adapter("new", tmp_path)
     assert_as_peft(net, engine, tmp_path)
 
