@@ -146,7 +146,7 @@ def test_wide_gates_do_not_hide_a_wrong_scale(net, monkeypatch, passes):
 def test_rows_that_get_a_neighbours_adapter_fail(net, monkeypatch):
     run = Adapted.run
     monkeypatch.setattr(
-        Adapted, "run", lambda self, batch, names=None: run(self, batch, names and names[::-1])
+        Adapted, "run", lambda self, batch, names=None, *rest: run(self, batch, names and names[::-1], *rest)
     )
     with pytest.raises(GateError, match="among rows of other adapters"):
         tensorsmith.compile(net.recipe(adapters={}), net.folder / "artifact")
