@@ -15,7 +15,9 @@ axes: {{sequence: {{opt: 16, max: 48}}}}
 data: {{validation: text.txt}}
 passes: {{quantize: {{weights: int8}}}}
 """
-TEXT = "The lighthouse keeper climbed the stairs each evening, trimmed the wick, and watched the ships go by. "
+TEXT = (
+    "The lighthouse keeper climbed the stairs each evening, trimmed the wick, and watched the ships go by. "
+)
 
 
 @pytest.mark.slow
