@@ -3,8 +3,10 @@ BIN := .venv/bin
 KERNELS := $(shell find runtime/kernels -name '*.cc' -o -name '*.h')
 PROJECT := pyproject.toml setup.py constraints.txt $(KERNELS)
 WEIGHTS := recipes/ranker/generated/weights.safetensors
+# Idle threads must not spin, since the other process needs their CPU.
+PYTEST := OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test lint sanitize clean
+.PHONY: demo test test-all lint sanitize clean
 
 demo: .venv/demo-installed $(WEIGHTS)
 	$(BIN)/compile recipes/ranker/recipe.yaml --out build/ranker
@@ -12,7 +14,10 @@ demo: .venv/demo-installed $(WEIGHTS)
 	$(BIN)/tensorsmith bench build/ranker
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(PYTEST)
+
+test-all: lint
+	$(PYTEST) --heavy
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check

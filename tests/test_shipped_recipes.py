@@ -82,6 +82,7 @@ def test_routed_ranker(trained, tmp_path):
         assert size < 0.01 * sum(each.numel() for each in weights.values())
 
 
+@pytest.mark.heavy
 def test_distilbert_with_padding_on_either_side(tmp_path):
     name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     engine = tensorsmith.load(tensorsmith.compile(RECIPES / "distilbert/recipe.yaml", tmp_path / "out"))
@@ -94,6 +95,7 @@ def test_distilbert_with_padding_on_either_side(tmp_path):
         np.testing.assert_allclose(found, model(**tokens).logits.detach(), atol=0.15)
 
 
+@pytest.mark.heavy
 def test_resnet(tmp_path):
     out = tensorsmith.compile(RECIPES / "resnet/recipe.yaml", tmp_path / "out")
     assert (out / "cpu/model.onnx.data").stat().st_size < 29e6

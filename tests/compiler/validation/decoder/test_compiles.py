@@ -61,8 +61,8 @@ def spoil_decode(monkeypatch):
     """Each step after prefill answers for the token before it, if there is a pool to read."""
     logits = Decoder.logits
 
-    def stale(self, token_ids, *, prefill=None):
-        rows = logits(self, token_ids, prefill=prefill)
+    def stale(self, token_ids, *, prefill=None, **options):
+        rows = logits(self, token_ids, prefill=prefill, **options)
         if prefill and self.record.pool:
             rows[prefill:] = rows[prefill - 1 : -1].copy()
         return rows
