@@ -12,6 +12,7 @@ from tensorsmith import AdapterError, InputError, RunError
 from tensorsmith.adapters import CHOSEN, HEADS, INDEX, ROUTED, SLOTS, STORE
 from tensorsmith.runtime.adapters import Adapted, Store, leases
 from tensorsmith.signature import Signature, TensorSpec
+from tests.interrupts import interrupting
 from tests.marked_adapters import mark_in, marked, marked_record
 
 
@@ -230,31 +231,21 @@ def test_threads_share_too_few_slots_while_names_are_replaced(routed):
 def test_an_interrupt_at_any_line_leaks_no_pin_and_spoils_no_slot():
     adapted, _ = build(2, 3, routed=True)
     load(adapted, "a3", 3), load(adapted, "a4", 4)
-    tracer, struck, again = sys.gettrace(), set(), marked(1)
+    struck, again = set(), marked(1)
 
-    def strike(frame, event, _):
-        if f"runtime{os.sep}adapters" not in frame.f_code.co_filename or frame.f_code.co_filename == __file__:
-            return None
-        line = frame.f_code, frame.f_lineno
-        passes[line] = passes.get(line, 0) + 1
-        if event == "line" and passes[line] < 4 and (line, passes[line]) not in struck:
-            struck.add((line, passes[line]))
-            raise KeyboardInterrupt
-        return strike
+    def watched(file):
+        return f"runtime{os.sep}adapters" in file and file != __file__
 
     interrupted = True
     while interrupted:
-        passes = {}
-        sys.settrace(strike)
         try:
-            adapted.run({"x": np.arange(2)})
-            marks(adapted, [3, 4])
-            adapted.register(adapted.store.version("a1", again))
+            with interrupting(watched, struck):
+                adapted.run({"x": np.arange(2)})
+                marks(adapted, [3, 4])
+                adapted.register(adapted.store.version("a1", again))
             interrupted = False
         except KeyboardInterrupt:
             pass
-        finally:
-            sys.settrace(tracer)
         assert_no_pins(adapted)
         assert marks(adapted, [4, 3, 2, 1]) == [4, 3, 2, 1]
         assert adapted.run({"x": np.arange(2)})["y"].tolist() == [1, 1002]

@@ -11,6 +11,7 @@ import pytest
 from tensorsmith import RunError
 from tensorsmith.runtime.decoding import driver
 from tests.generation import byte_level_tokenizer, hashed_greedy, hashed_logits, hashing_decoder
+from tests.interrupts import interrupting
 
 PROMPTS = [[*range(9), *[n] * n] for n in range(1, 9)]
 
@@ -145,30 +146,15 @@ def test_an_interrupt_at_any_line_harms_no_other_request(monkeypatch):
     decoder, _ = hashing_decoder(monkeypatch, blocks=4, block_size=2, text_files=files)
     options = {"max_new_tokens": 4, "temperature": 1.0, "seed": 3, "logprobs": 0, "stop": "zz"}
     (expected,) = decoder.generate([1, 2, 3], **options)
-    tracer, struck = sys.gettrace(), set()
-
-    def strike(frame, event, _):
-        """At each line, on each of its first few passes."""
-        if os.sep + "decoding" + os.sep not in frame.f_code.co_filename:
-            return None
-        line = frame.f_code, frame.f_lineno
-        passes[line] = passes.get(line, 0) + 1
-        if event == "line" and passes[line] < 4 and (line, passes[line]) not in struck:
-            struck.add((line, passes[line]))
-            raise KeyboardInterrupt
-        return strike
-
-    interrupted = True
+    struck, interrupted = set(), True
     while interrupted:
-        neighbour, passes = decoder.stream([1, 2, 3], **options), {}
-        sys.settrace(strike)
+        neighbour = decoder.stream([1, 2, 3], **options)
         try:
-            decoder.generate([1, 2, 4], 4)
+            with interrupting(lambda file: f"{os.sep}decoding{os.sep}" in file, struck):
+                decoder.generate([1, 2, 4], 4)
             interrupted = False
         except KeyboardInterrupt:
             pass
-        finally:
-            sys.settrace(tracer)
         assert neighbour.completion() == expected
         assert decoder.stats()["blocks_in_use"] == decoder.stats()["waiting"] == 0
     assert len(struck) > 400
