@@ -8,6 +8,9 @@
 | int8      | uint8 [rows, row bytes] | dim uint8 codes, fp32 scale, fp32 bias                 | code*s + bias  |
 | int4      | uint8 [rows, row bytes] | ceil(dim/2) bytes of codes, fp16 scale, fp16 bias      | code*s + bias  |
 | int2      | uint8 [rows, row bytes] | ceil(dim/4) bytes of codes, fp16 scale, fp16 bias      | code*s + bias  |
+| by_use    | uint8 [rows, any width] | its format's place in `ROW_FORMATS`, the row, zeros    | its format's   |
+
+Only the graph between passes pads `by_use` rows to one width. A target stores the rows of each format together.
 
 Codes narrower than a byte are unsigned and fill it from its lowest bits.
 """
@@ -23,7 +26,10 @@ from tensorsmith.dialect.packing import unpack_in_graph
 from tensorsmith.graph.builder import Builder, tensor_of
 from tensorsmith.graph.tensors import map_rows
 
-TableFormat = Literal["fp32", "fp16", "fp16+int8", "int8", "int4", "int2"]
+TableFormat = Literal["fp32", "fp16", "fp16+int8", "int8", "int4", "int2", "by_use"]
+
+ROW_FORMATS: tuple[TableFormat, ...] = ("fp32", "fp16+int8", "fp16", "int8", "int4", "int2")
+"""The formats that one row can have, from the widest."""
 
 CODE_BITS: dict[TableFormat, int] = {"int8": 8, "int4": 4, "int2": 2}
 
@@ -35,6 +41,11 @@ def row_layout(format: TableFormat, dim: int) -> np.dtype[Any]:
     bits = CODE_BITS[format]
     real = "<f4" if bits == 8 else "<f2"
     return np.dtype([("codes", "u1", (-(-dim * bits // 8),)), ("scale", real, (1,)), ("bias", real, (1,))])
+
+
+def row_bytes(format: TableFormat, dim: int) -> int:
+    """Of one of `ROW_FORMATS`."""
+    return {"fp32": 4 * dim, "fp16": 2 * dim}.get(format) or row_layout(format, dim).itemsize
 
 
 def gather_rows(build: Builder, table: ir.Value, format: TableFormat, dim: int, ids: ir.Value) -> ir.Value:
