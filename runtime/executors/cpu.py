@@ -20,7 +20,7 @@ from tensorsmith.runtime import kernels
 from tensorsmith.runtime.adapters.slots import Slots
 from tensorsmith.runtime.executors.base import Pins
 from tensorsmith.runtime.executors.steps import BoundSteps
-from tensorsmith.runtime.tables import read_into_huge_pages
+from tensorsmith.runtime.tables.huge_pages import read_into_huge_pages
 from tensorsmith.runtime.threads import usable_cpus
 from tensorsmith.signature import Batch
 

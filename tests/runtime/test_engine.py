@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tensorsmith
-from tensorsmith.runtime import tables
+from tensorsmith.runtime.tables import huge_pages as tables
 from tests.onnx_files import normal, parse
 from tests.towers import python, tower_batch, tower_logits, write_recipe
 

@@ -1,0 +1,1 @@
+"""Holds embedding tables in memory, or in their files."""
