@@ -30,6 +30,7 @@ lint: .venv/dev-installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy -p tensorsmith -p benchmarks
+	$(BIN)/mypy recipes/large-tables
 	$(BIN)/mypy recipes/ranker
 	$(BIN)/mypy recipes/routed-ranker
 	$(BIN)/mypy recipes/smollm2-adapters

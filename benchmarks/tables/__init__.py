@@ -1,0 +1,1 @@
+"""Benchmarks of embedding tables that are larger than memory."""
