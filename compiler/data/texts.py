@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +12,9 @@ from tensorsmith.compiler.data.labels import Classes
 from tensorsmith.compiler.data.pool import Pool, Taken, batch_limits, conform, runs, single_rows
 from tensorsmith.compiler.data.records import Records
 from tensorsmith.compiler.data.tables import has_tabbed_header, read_table
-from tensorsmith.compiler.recipe.decoding import GUESSED_ENCODING, NotTextError, decode_text
 from tensorsmith.errors import DataError
 from tensorsmith.hashing import hash_file
+from tensorsmith.settings.decoding import GUESSED_ENCODING, NotTextError, decode_text
 from tensorsmith.signature import Array, Batch, Signature
 from tensorsmith.units import format_bytes
 
@@ -51,20 +51,29 @@ class TextPool(Pool):
                 self._notes.append("the labels were not used, because none of them is a class of the model")
 
     def take(self, units: Array) -> Taken:
-        longest = _longest(self._signature)
         groups = list(runs(units, batch_limits(self._signature).opt))
-        batches = []
+        notes: list[str] = []
+        batches = list(self._batches(groups, notes))
+        labels = None if self._labels is None else [self._labels[group] for group in groups]
+        return Taken(batches, labels, {self._path: hash_file(self._path)}, notes)
+
+    def stream(self, notes: list[str]) -> Iterator[Batch]:
+        groups = runs(np.arange(len(self._texts)), batch_limits(self._signature).opt)
+        return self._batches(list(groups), notes)
+
+    def _batches(self, groups: list[Array], notes: list[str]) -> Iterator[Batch]:
+        longest = _longest(self._signature)
         cut = 0
         for group in groups:
             texts = [self._texts[row] for row in group]
             batch = conform(self._path, self._signature, self._tokenize(texts, longest))
-            batches.append(batch)
+            yield batch
             if (mask := batch.get("attention_mask")) is not None and mask.shape[-1] >= longest:
                 # Only one more token tells a text that was cut from one that just fits.
                 cut += int(np.sum(self._tokenize(texts, longest + 1)["attention_mask"].sum(-1) > longest))
-        notes = [f"texts cut to {longest:,} tokens: {cut:,} of {len(units):,}"] if cut else []
-        labels = None if self._labels is None else [self._labels[group] for group in groups]
-        return Taken(batches, labels, {self._path: hash_file(self._path)}, self._notes + notes)
+        notes += self._notes
+        if cut:
+            notes.append(f"texts cut to {longest:,} tokens: {cut:,} of {sum(map(len, groups)):,}")
 
 
 def read_text(path: Path) -> tuple[str, list[str]]:

@@ -11,15 +11,15 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, ValidationError
 
 from tensorsmith.compiler.planning import quantities
-from tensorsmith.compiler.recipe import values
-from tensorsmith.compiler.recipe.decoding import NotTextError, decode_text
-from tensorsmith.compiler.recipe.document import DocumentError, parse_document
-from tensorsmith.compiler.recipe.explaining import explain
-from tensorsmith.compiler.recipe.file import line_of
-from tensorsmith.compiler.recipe.loading import MAX_BYTES
-from tensorsmith.compiler.recipe.sections import MOST_RANKS, Section
+from tensorsmith.compiler.recipe.sections import MOST_RANKS
 from tensorsmith.errors import InputError, RecipeError
 from tensorsmith.runtime.numa.topology import read_topology
+from tensorsmith.settings import values
+from tensorsmith.settings.decoding import NotTextError, decode_text
+from tensorsmith.settings.document import DocumentError, parse_document
+from tensorsmith.settings.explaining import explain
+from tensorsmith.settings.files import MAX_BYTES, line_of
+from tensorsmith.settings.section import Section
 
 CORE_BANDWIDTH, NODE_BANDWIDTH, CORE_FLOPS = 10e9, 100e9, 80e9
 CPU_LINKS = {
@@ -126,7 +126,7 @@ def _check(content: Mapping[str, object]) -> tuple[dict[str, Any], list[RecipeEr
     try:
         found = _Description.model_validate({key: each for key, each in content.items() if key in valid})
     except ValidationError as invalid:
-        return {}, [*errors, *explain(invalid)]
+        return {}, [*errors, *explain(invalid, _Description, {})]
     return found.model_dump(exclude_none=True), errors
 
 

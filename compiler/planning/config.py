@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tensorsmith.compiler.recipe.values import show
 from tensorsmith.errors import ModelError
+from tensorsmith.settings.values import show
 
 NAME = "config.json"
 MAX_BYTES = 16 << 20

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tensorsmith.compiler.recipe.sections import AdaptersSection, Recipe, RouterSection
-from tensorsmith.compiler.recipe.values import suggest
 from tensorsmith.errors import RecipeError
+from tensorsmith.settings.values import suggest
 
 SWITCH_KEYS = ("router", "max_rank", "layers", "resident", "dtype")
 ROUTED_DECODER = (

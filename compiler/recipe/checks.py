@@ -13,8 +13,9 @@ from tensorsmith.compiler.recipe.adapter_checks import check_adapters
 from tensorsmith.compiler.recipe.file import RecipeFile
 from tensorsmith.compiler.recipe.quantize_checks import check_quantize
 from tensorsmith.compiler.recipe.sections import GENERATED, MOST_RANKS, Recipe
-from tensorsmith.compiler.recipe.values import suggest
+from tensorsmith.compiler.recipe.table_checks import LOG_KEY, check_tables
 from tensorsmith.errors import RecipeError
+from tensorsmith.settings.values import suggest
 
 
 def check_recipe(file: RecipeFile) -> Iterator[RecipeError]:
@@ -22,6 +23,7 @@ def check_recipe(file: RecipeFile) -> Iterator[RecipeError]:
     yield from _check_axes(file.recipe)
     yield from check_adapters(file.recipe)
     yield from check_quantize(file.recipe)
+    yield from check_tables(file.recipe)
     yield from _check_pool(file.recipe)
     yield from _check_split(file.recipe)
     yield from _check_targets(file.recipe)
@@ -154,6 +156,8 @@ def _check_files(file: RecipeFile) -> Iterator[RecipeError]:
     if data.calibration != GENERATED:
         yield from _check_path(file, ("data", "calibration"), data.calibration, None)
     yield from _check_path(file, ("data", "validation"), data.validation, None)
+    if placing := file.recipe.passes.place_tables:
+        yield from _check_path(file, LOG_KEY, placing.access_log, None)
     if adapters := file.recipe.adapters:
         for name, written in adapters.lora.items():
             yield from _check_folder_or_id(file, ("adapters", "lora", name), written)

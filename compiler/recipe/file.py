@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import os
-import unicodedata
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tensorsmith.compiler.recipe.document import Key
 from tensorsmith.compiler.recipe.sections import Recipe
 from tensorsmith.errors import RecipeError
+from tensorsmith.settings.document import Key
+from tensorsmith.settings.files import line_of, resolve
 
 
 @dataclass(frozen=True)
@@ -23,13 +23,7 @@ class RecipeFile:
     lines: dict[Key, int] = field(default_factory=dict, repr=False)
 
     def resolve(self, written: str) -> Path:
-        """The path that `written` names. Windows' slashes and macOS's way with accents are tried second."""
-        spellings = [written] + [
-            unicodedata.normalize(form, written.replace("\\", "/")) for form in ("NFC", "NFD")
-        ]
-        # Unlike pathlib's, these functions do not raise on an unknown user or an impossible name.
-        paths = [self.folder / os.path.expanduser(spelling) for spelling in spellings]  # noqa: PTH111
-        return next(filter(os.path.exists, paths), paths[0])
+        return resolve(self.folder, written)
 
     def locate(self, error: RecipeError) -> RecipeError:
         """`error` with the file and the line of its key in front. Doing so twice changes nothing."""
@@ -42,6 +36,7 @@ class RecipeFile:
         content = self.recipe.model_dump(mode="json", by_alias=True)
         adapters = content["adapters"] or {}
         for section in (
+            content["passes"]["place_tables"] or {},
             content["model"],
             content["data"],
             adapters.get("lora", {}),
@@ -60,8 +55,3 @@ class RecipeFile:
             if full.is_relative_to(folder):
                 return full.relative_to(folder).as_posix()
         return "/".join(["...", *full.parts[1:][-2:]])
-
-
-def line_of(key: Key, lines: dict[Key, int]) -> int:
-    """The line of `key` or, where the user left it out, of the nearest entry above it."""
-    return next((lines[key[:length]] for length in range(len(key), -1, -1) if key[:length] in lines), 1)

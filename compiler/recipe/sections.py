@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from tensorsmith.adapters import StoreFormat
-from tensorsmith.compiler.recipe import values
+from tensorsmith.compiler.recipe import names
 from tensorsmith.decoder import CacheFormat
 from tensorsmith.dialect.table_formats import TableFormat
 from tensorsmith.dialect.weight_formats import WeightFormat
 from tensorsmith.gpu import GPU_TARGETS, Compute
+from tensorsmith.settings import values
+from tensorsmith.settings.section import Section
 
 TargetName = Literal["cpu", "onnx", "cuda", "tensorrt"]
 Dtype = Literal["float32", "float64", "float16", "int64", "int32", "int16", "int8", "uint8", "bool"]
@@ -20,6 +22,7 @@ Activations = Literal["auto", "float", "int8", "fp8"]
 BlockSize = Literal[16, 32, 64, 128, 256]
 Method = Literal["rtn", "search", "smooth", "awq", "gptq"]
 Metric = Literal["accuracy", "auc", "perplexity"]
+TableLayout = Literal["auto", "rows", "interleaved"]
 AdapterMode = Literal["switch", "merge"]
 
 GENERATED = "generated"
@@ -38,24 +41,9 @@ _Bytes = Annotated[int, Field(ge=1), BeforeValidator(values.byte_size, json_sche
 _Distance = Annotated[float, Field(ge=0), BeforeValidator(values.number)]
 _Duration = Annotated[float, Field(gt=0), BeforeValidator(values.number)]
 _Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(values.number)]
-_Dimension = Annotated[Annotated[int, Field(ge=1)] | str, BeforeValidator(values.dimension)]
+_Dimension = Annotated[Annotated[int, Field(ge=1)] | str, BeforeValidator(names.dimension)]
 _TableFormat = Annotated[TableFormat, values.choice(TableFormat)]
 _Mapping = BeforeValidator(values.mapping)
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        frozen=True, extra="forbid", use_attribute_docstrings=True, validate_by_name=True, defer_build=True
-    )
-
-    @model_validator(mode="before")
-    @classmethod
-    def _leave_out_nulls(cls, written: Any) -> Any:
-        """`null` asks for the default. An unknown key stays, so that it is refused whatever its value."""
-        if not isinstance(written, dict):
-            return values.mapping(written)
-        known = {field.alias or name for name, field in cls.model_fields.items()}
-        return {key: value for key, value in written.items() if value is not None or key not in known}
 
 
 class ModelSection(Section):
@@ -179,6 +167,17 @@ class QuantizeTablesSection(Section):
         return written
 
 
+class PlaceTablesSection(Section):
+    """Lays out embedding tables by their use, and bounds their memory. It needs access_log, memory or both."""
+
+    access_log: _Text | None = None
+    """Real inputs, oldest first, in any form that data takes. All of it is counted."""
+    memory: _Bytes | None = None
+    """The most that tables add to each process, such as 256MiB. Other rows are read from the file."""
+    layout: Annotated[TableLayout, values.choice(TableLayout)] = "auto"
+    """How rows in memory are held. With auto, wide rows are interleaved where that measures clearly faster."""
+
+
 class PageKvSection(Section):
     """Keeps a decoder's keys and values in a pool of blocks that all requests share."""
 
@@ -212,17 +211,22 @@ class PassesSection(Section):
     """Folds constants and joins operators, without loss."""
     quantize: Annotated[
         QuantizeSection | None,
-        BeforeValidator(values.optional_pass, json_schema_input_type=QuantizeSection | bool | None),
+        BeforeValidator(values.optional_section, json_schema_input_type=QuantizeSection | bool | None),
     ] = None
     """Stores the weights of linear layers in fewer bits. true takes the defaults."""
     quantize_tables: Annotated[
         QuantizeTablesSection | None,
-        BeforeValidator(values.optional_pass, json_schema_input_type=QuantizeTablesSection | bool | None),
+        BeforeValidator(values.optional_section, json_schema_input_type=QuantizeTablesSection | bool | None),
     ] = None
     """Stores the rows of embedding tables in fewer bits. true takes the defaults."""
+    place_tables: Annotated[
+        PlaceTablesSection | None,
+        BeforeValidator(values.optional_pass, json_schema_input_type=PlaceTablesSection | bool | None),
+    ] = None
+    """Lays out embedding tables by their use, and bounds their memory."""
     page_kv: Annotated[
         PageKvSection | None,
-        BeforeValidator(values.optional_pass, json_schema_input_type=PageKvSection | bool | None),
+        BeforeValidator(values.optional_section, json_schema_input_type=PageKvSection | bool | None),
     ] = None
     """Pages the KV cache. On by default for Hugging Face decoders. It makes a decoder of a torch or ONNX model."""
     split: SplitSection | None = None
@@ -272,7 +276,7 @@ def _cpu_alone() -> dict[TargetName, TargetSection]:
 class Recipe(Section):
     """What to compile, how to optimize it, and what the result must reach. Paths are relative to this file."""
 
-    name: Annotated[str, BeforeValidator(values.model_name, json_schema_input_type=str | float)] = "model"
+    name: Annotated[str, BeforeValidator(names.model_name, json_schema_input_type=str | float)] = "model"
     """The artifact's name. By default that of the recipe's file, or of its folder for recipe.yaml."""
     model: ModelSection
     """The model to compile: exactly one of torch, hf and onnx."""
@@ -284,7 +288,7 @@ class Recipe(Section):
     """Real inputs for calibration and validation."""
     adapters: Annotated[
         AdaptersSection | None,
-        BeforeValidator(values.optional_pass, json_schema_input_type=AdaptersSection | bool | None),
+        BeforeValidator(values.optional_section, json_schema_input_type=AdaptersSection | bool | None),
     ] = None
     """LoRA adapters. With none named, the engine can still load them later."""
     passes: PassesSection = Field(default_factory=PassesSection)
@@ -292,7 +296,7 @@ class Recipe(Section):
     targets: Annotated[
         dict[TargetName, TargetSection],
         BeforeValidator(
-            values.targets,
+            names.targets,
             json_schema_input_type=dict[TargetName, TargetSection | None] | list[TargetName] | TargetName,
         ),
     ] = Field(default_factory=_cpu_alone)

@@ -9,8 +9,8 @@ from pathlib import Path
 import yaml
 
 from tensorsmith.compiler.recipe.checks import is_hub_id
+from tensorsmith.compiler.recipe.names import safe_name
 from tensorsmith.compiler.recipe.survey import Survey, survey_folder, survey_hub, survey_onnx, survey_script
-from tensorsmith.compiler.recipe.values import safe_name
 from tensorsmith.errors import ModelError
 
 _SHOWN_TABLES = 20

@@ -5,16 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from tensorsmith.compiler.recipe.document import Key
 from tensorsmith.errors import RecipeError
+from tensorsmith.settings.document import Key
 
-# The key (* is any name), the value (None is any), and what to do instead.
-UNSUPPORTED: tuple[tuple[str, str | None, str], ...] = (
-    ("passes.place_tables", None, "Remove the key"),
+# The key, the value, and what to do instead.
+UNSUPPORTED: tuple[tuple[str, str, str], ...] = (
     ("passes.quantize", "auto", "Choose a precision, as in {weights: int8}"),
     ("passes.quantize_tables", "auto", "Choose a precision, as in {default: int8}"),
-    ("passes.quantize_tables.default", "by_use", "Use one precision for a whole table, such as int8"),
-    ("passes.quantize_tables.tables.*", "by_use", "Use one precision for a whole table, such as int8"),
     ("targets.cpu.compute", "fp16", "Use fp32; passes.quantize can still store weights as fp16"),
     ("targets.onnx.compute", "fp16", "Use fp32; passes.quantize can still store weights as fp16"),
 )
@@ -23,10 +20,8 @@ UNSUPPORTED: tuple[tuple[str, str | None, str], ...] = (
 def find_unsupported(content: dict[str, Any]) -> Iterator[RecipeError]:
     for pattern, refused, fix in UNSUPPORTED:
         for key, value in _entries(content, pattern.split("."), ()):
-            if refused is not None and str(value).lower() != refused:
-                continue
-            subject = ".".join(map(str, key)) + (f": {refused}" if refused else "")
-            yield RecipeError(f"{subject} is not supported in this version. {fix}", key=key)
+            if str(value).lower() == refused:
+                yield RecipeError(f"{pattern}: {refused} is not supported in this version. {fix}", key=key)
 
 
 def _entries(content: object, pattern: list[str], key: Key) -> Iterator[tuple[Key, object]]:
@@ -34,5 +29,5 @@ def _entries(content: object, pattern: list[str], key: Key) -> Iterator[tuple[Ke
         yield key, content
     elif isinstance(content, dict):
         for name, value in content.items():
-            if pattern[0] in ("*", name):
+            if pattern[0] == name:
                 yield from _entries(value, pattern[1:], (*key, name))

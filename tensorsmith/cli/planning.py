@@ -117,7 +117,7 @@ def _storage(weights: str, kv: str | None, block_size: str | None) -> Storage:
 def _choose(flag: str, written: str, literal: Any) -> Any:
     from pydantic import TypeAdapter, ValidationError
 
-    from tensorsmith.compiler.recipe.values import choice
+    from tensorsmith.settings.values import choice
 
     try:
         return TypeAdapter(Annotated[literal, choice(literal)]).validate_python(written)

@@ -46,13 +46,13 @@ def parse_document(text: str) -> Document:
         raise _explain_syntax(error, text) from None
     except yaml.reader.ReaderError as error:
         raise DocumentError(
-            f"the control character U+{ord(text[error.position]):04X} cannot stand in a recipe. Remove it",
+            f"the control character U+{ord(text[error.position]):04X} cannot stand in this file. Remove it",
             text.count("\n", 0, error.position) + 1,
         ) from None
     if not roots:
         return Document(None, {})
     if len(roots) > 1:
-        raise DocumentError("a second YAML document starts here. Keep one recipe a file", _line(roots[1]))
+        raise DocumentError("a second YAML document starts here. Keep one in a file", _line(roots[1]))
     builder = _Builder()
     return Document(builder.build(roots[0], ()), builder.lines)
 
@@ -126,7 +126,7 @@ class _Builder:
         _check_limits(depth, self.entries, _line(node))
         if node.tag not in _PLAIN_TAGS:
             raise DocumentError(
-                f"the tag {node.tag.replace(_STANDARD, '!!')} is not allowed: a recipe is plain data. "
+                f"the tag {node.tag.replace(_STANDARD, '!!')} is not allowed: the file is plain data. "
                 "Remove it, or put the value in quotes",
                 _line(node),
             )
@@ -135,13 +135,13 @@ class _Builder:
 def _check_limits(depth: int, entries: int, line: int) -> None:
     if depth > MAX_DEPTH:
         raise DocumentError(
-            f"the recipe is nested deeper than the limit of {MAX_DEPTH} levels. "
+            f"the file is nested deeper than the limit of {MAX_DEPTH} levels. "
             "Check its brackets, and that no alias stands inside its own anchor",
             line,
         )
     if entries > MAX_ENTRIES:
         raise DocumentError(
-            f"the recipe has more than the limit of {MAX_ENTRIES:,} entries once its aliases are expanded. "
+            f"the file has more than the limit of {MAX_ENTRIES:,} entries once its aliases are expanded. "
             "Use globs rather than long lists or nested aliases",
             line,
         )

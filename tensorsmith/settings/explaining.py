@@ -2,45 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from typing import Any, get_args
 
 from pydantic import ValidationError
 
-from tensorsmith.compiler.recipe.document import Key
-from tensorsmith.compiler.recipe.sections import Recipe, Section, TargetName
-from tensorsmith.compiler.recipe.values import show, suggest
 from tensorsmith.errors import RecipeError
+from tensorsmith.settings.document import Key
+from tensorsmith.settings.section import Section
+from tensorsmith.settings.values import show, suggest
 
-_EXAMPLES = {
-    "model": "model: {onnx: model.onnx}",
-    "inputs": "inputs: {x: {dtype: float32, shape: [batch, 8]}}",
-    "axes": "axes: {batch: {min: 1, opt: 16, max: 256}}",
-    "data": "data: {validation: validation.npz}",
-    "passes": "passes: {quantize: {weights: int8}}",
-    "quantize": "quantize: {weights: int8}",
-    "layers": "layers: {head: fp16}",
-    "skip": "skip: [head]",
-    "quantize_tables": "quantize_tables: {default: int8}",
-    "tables": "tables: {user: fp16}",
-    "targets": "targets: {cpu: {}}",
-    "validate": "validate: {min_cosine: 0.999}",
-}
 _BOUNDS = {"greater_than": "above", "greater_than_equal": "at least", "less_than_equal": "at most"}
 
 
-def explain(error: ValidationError) -> Iterator[RecipeError]:
+def explain(
+    error: ValidationError, root: type[Section], examples: Mapping[str, str]
+) -> Iterator[RecipeError]:
+    """`examples` show how the keys with these names are written."""
     for finding in error.errors():
         key = tuple(part for part in finding["loc"] if part != "[key]")
         kind, value, context = finding["type"], finding["input"], finding.get("ctx", {})
-        example = next((_EXAMPLES[part] for part in reversed(key) if part in _EXAMPLES), "")
+        example = next((examples[part] for part in map(str, reversed(key)) if part in examples), "")
         if kind == "extra_forbidden":
-            message = _unknown_key(key)
+            message = _unknown_key(key, root)
         elif kind == "literal_error":
-            valid = get_args(TargetName)
-            message = (
-                f"unknown target {show(value)}. {suggest(value, valid)}Valid targets: {', '.join(valid)}"
-            )
+            # Only a mapping's keys are checked this way, and the mapping is named for them.
+            valid, kinds = re.findall("'(.*?)'", context["expected"]), str(key[-2])
+            message = f"unknown {kinds[:-1]} {show(value)}. {suggest(value, valid)}Valid {kinds}: {', '.join(valid)}"
         elif kind == "missing":
             message = f"{_dotted(key)} is missing. Add it, as in {example}"
         elif kind == "value_error":
@@ -56,9 +45,9 @@ def explain(error: ValidationError) -> Iterator[RecipeError]:
         yield RecipeError(message, key=key)
 
 
-def _unknown_key(key: Key) -> str:
+def _unknown_key(key: Key, root: type[Section]) -> str:
     name = str(key[-1])
-    sections = dict(_sections(Recipe, ()))
+    sections = dict(_sections(root, ()))
     valid = next(
         keys
         for place, keys in sections.items()
@@ -86,7 +75,7 @@ def _sections(annotation: Any, place: Key) -> Iterator[tuple[Key, list[str]]]:
         for name, inner in fields.items():
             yield from _sections(inner, (*place, name))
     else:
-        named = getattr(annotation, "__origin__", None) is dict
+        named = getattr(annotation, "__origin__", None) in (dict, list)
         for inner in get_args(annotation):
             yield from _sections(inner, (*place, "NAME") if named else place)
 

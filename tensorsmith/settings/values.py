@@ -6,7 +6,6 @@ import difflib
 import math
 import re
 import reprlib
-import unicodedata
 from collections.abc import Iterable
 from typing import Any, get_args
 
@@ -29,8 +28,8 @@ _SYNONYMS = (
     ("perplexity", "ppl"),
     ("auc", "roc_auc", "auroc"),
 )
-MAX_NAME = 100
 _PREFIXES = " kmgt"
+_SECONDS = {"": 1, "us": 1e-6, "ms": 1e-3, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 
 
 def suggest(written: str, valid: Iterable[str]) -> str:
@@ -113,30 +112,12 @@ def byte_size(value: object) -> int:
     return round(number(found[1]) * math.pow(base, _PREFIXES.index(found[2] or " ")))
 
 
-def dimension(value: object) -> int | str:
-    if isinstance(value, str) and value.isidentifier() and value != "None":
-        return value
-    if re.fullmatch(r"0*[1-9][0-9]{0,17}", str(value)):
-        return int(str(value))
-    raise ValueError(
-        f"is {show(value)}. Write a size of 1 or more, or for an axis that varies a name such as batch"
-    )
-
-
-def model_name(value: object) -> str:
-    name = unicodedata.normalize("NFC", text(value))
-    if name != safe_name(name):
-        raise ValueError(
-            f"is {show(name)}, which cannot name a folder and be part of a URL. Use at most {MAX_NAME} "
-            f"letters, digits, spaces and . _ + -, as in {safe_name(name)!r}"
-        )
-    return name
-
-
-def safe_name(wanted: str) -> str:
-    name = re.sub(r"(?:[^\w.+ -]|\.{2,})+", "-", unicodedata.normalize("NFC", wanted))
-    # File systems count bytes.
-    return name.encode()[:240].decode(errors="ignore")[:MAX_NAME].lstrip(".+ -").rstrip(". ") or "model"
+def duration(value: object) -> float:
+    """In seconds, which is also the unit of a bare number."""
+    found = re.fullmatch(r"(\d{1,12}(?:\.\d{1,12})?(?:e[+-]?\d)?)\s*([a-z]*)", str(value).strip().lower())
+    if found is None or found[2] not in _SECONDS:
+        raise ValueError(f"is {show(value)}, not a time. Write a number and a unit, such as 250ms, 30s or 5m")
+    return float(found[1]) * _SECONDS[found[2]]
 
 
 def names(value: object) -> object:
@@ -149,25 +130,7 @@ def mapping(value: object) -> object:
     return {} if value == "" else value
 
 
-def optional_pass(value: object) -> object:
-    """`true` turns a pass on with its defaults, and `false` leaves it out."""
+def optional_section(value: object) -> object:
+    """`true` turns a section on with its defaults, and `false` leaves it out."""
     state = as_switch(value)
     return value if state is None else ({} if state else None)
-
-
-def targets(value: object) -> object:
-    """Takes one name or a list as well as a mapping, and gives a mapping with names in lower case."""
-    if value == "":
-        return {"cpu": {}}
-    pairs: list[tuple[object, object]] = []
-    for item in value if isinstance(value, list) else [value]:
-        if isinstance(item, dict):
-            pairs += item.items()
-        else:
-            pairs += [(name.strip(), {}) for name in text(item).split(",")]
-    found = {str(name).lower(): {} if body is None or as_switch(body) else body for name, body in pairs}
-    if not found:
-        raise ValueError("names no target. Name any of cpu, onnx, cuda and tensorrt, or remove the key")
-    if len(found) < len(pairs):
-        raise ValueError("names a target twice. Keep one of the two")
-    return found
