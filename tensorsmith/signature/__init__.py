@@ -34,15 +34,20 @@ class Signature:
                 checks.check_ids(spec.name, array, *spec.id_range)
             if spec.column_rows is not None:
                 checks.check_columns(spec.name, array, spec.rows_by_column(0))
-        for name, axis in self.axes.items():
-            if axis.lowest or axis.highest is not None:
-                checks.check_bounds(name, axis, *sizes[name])
+        self._check_bounds(sizes)
         for spec in self.inputs:
             if spec.offsets is not None:
                 cuts = self.input(spec.offsets)
                 check = checks.check_lengths if cuts.lengths else checks.check_offsets
                 check(cuts, batch[cuts.name], spec.name, batch[spec.name].size)
         return batch
+
+    def check_shapes(self, batch: Batch) -> None:
+        """The part of `conform` that reads no value."""
+        sizes: dict[str, tuple[int, str]] = {}
+        for spec in self.inputs:
+            checks.check_shape(spec, batch[spec.name], sizes)
+        self._check_bounds(sizes)
 
     def input(self, name: str) -> TensorSpec:
         return next(spec for spec in self.inputs if spec.name == name)
@@ -85,6 +90,11 @@ class Signature:
             if not cuts.lengths:
                 taken[cuts.name] = (new if cuts.last_offset else new[:-1]).astype(old.dtype)
         return taken
+
+    def _check_bounds(self, sizes: Mapping[str, tuple[int, str]]) -> None:
+        for name, axis in self.axes.items():
+            if axis.lowest or axis.highest is not None:
+                checks.check_bounds(name, axis, *sizes[name])
 
     def _check_names(self, given: Mapping[str, object]) -> None:
         if not isinstance(given, Mapping):
