@@ -30,6 +30,7 @@ from tensorsmith.compiler.evidence import (
 from tensorsmith.compiler.export import open_source
 from tensorsmith.compiler.export.source import Source
 from tensorsmith.compiler.interface import describe, describe_decoder
+from tensorsmith.compiler.placing import place, read_log
 from tensorsmith.compiler.ranges import with_ranges
 from tensorsmith.compiler.ranges.axes import with_room
 from tensorsmith.compiler.recipe import RecipeFile, load_recipe
@@ -108,6 +109,7 @@ def _compile(file: RecipeFile, staging: Staging, progress: Progress) -> Compiled
             signature = describe_decoder(decoder, source, recipe.axes)
         else:
             signature = describe(history.model, source, recipe.axes)
+        logged = read_log(file, history.model, source, signature, progress)
         switching = prepare_switching(
             file, adapters, source, signature, history, staging.artifact, opened, progress
         )
@@ -120,6 +122,7 @@ def _compile(file: RecipeFile, staging: Staging, progress: Progress) -> Compiled
         if switching:
             evidence = gather_for_adapters(evidence, source, switching, staging.scratch, progress)
 
+    evidence = replace(evidence, data_hashes=[*evidence.data_hashes, *filter(None, [logged.hashes])])
     notes = [UNUSED_CALIBRATION] if evidence.calibration else []
     for narrowing in lossy:
         if isinstance(narrowing, Quantize) and evidence.calibration and narrowing.plan.reads_data:
@@ -135,13 +138,14 @@ def _compile(file: RecipeFile, staging: Staging, progress: Progress) -> Compiled
     orders = gpu_orders(recipe, evidence.judge.signature, decoder, switching.record if switching else None)
     orders = with_ranges(orders, history.model, evidence.exam, staging.artifact, staging.scratch, progress)
     orders, widened = with_room(orders, evidence.exam)
-    split = split_model(history, evidence, decoder, progress)
-    targets = build_targets(recipe, history.model, split, orders, staging.artifact, progress)
+    split = split_model(history, evidence, decoder, logged.use, progress)
+    model, placed = place(recipe, history.model, split, logged, progress)
+    targets = build_targets(recipe, model, split, orders, staging.artifact, progress)
     for file_name, content in source.text_files.items():
         (staging.artifact / file_name).write_bytes(content)
     manifest = _manifest(file, staging, source, history, evidence, decoder, switching, targets)
-    if split:
-        manifest = replace(manifest, passes=[*manifest.passes, split.log.to_json()])
+    last_logs = [log.to_json() for log in (split.log if split else None, placed) if log]
+    manifest = replace(manifest, passes=[*manifest.passes, *last_logs])
     manifest = seal(staging.artifact, replace(manifest, notes=[*manifest.notes, *notes, *widened]))
 
     records, samples = validate_artifact(

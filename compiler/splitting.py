@@ -1,26 +1,33 @@
-"""The last pass, which makes several graphs of one. It balances tables by their use in the recipe's data."""
+"""Makes several graphs of one. It balances tables by their use in the access log, or else in the recipe's data."""
 
 from __future__ import annotations
+
+from collections.abc import Mapping
 
 from tensorsmith.compiler.evidence import Evidence
 from tensorsmith.compiler.stages import History
 from tensorsmith.compiler.validation.batches import BatchExam
 from tensorsmith.decoder import DecoderRecord
+from tensorsmith.passes.place_tables.counting import count_use
+from tensorsmith.passes.place_tables.use import Use
 from tensorsmith.passes.split import Ask, Split, split
-from tensorsmith.passes.split.tables.use import count_use
 from tensorsmith.progress import Progress
 from tensorsmith.signature import Batch
 
 
 def split_model(
-    history: History, evidence: Evidence, decoder: DecoderRecord | None, progress: Progress
+    history: History,
+    evidence: Evidence,
+    decoder: DecoderRecord | None,
+    logged: Mapping[str, Use],
+    progress: Progress,
 ) -> Split | None:
     if (asked := history.recipe.passes.split) is None:
         return None
     ask = Ask(**asked.model_dump(exclude_none=True))
     with progress.stage("Pass: split"):
-        batches = _real_batches(evidence) if ask.tables > 1 and decoder is None else []
-        use = count_use(history.base, batches) if batches else None
+        batches = _real_batches(evidence) if ask.tables > 1 and decoder is None and not logged else []
+        use = count_use(history.base, batches) if batches else logged
         return split(history.model, ask, signature=evidence.judge.signature, decoder=decoder, use=use)
 
 

@@ -7,7 +7,7 @@ import math
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -37,13 +37,14 @@ class Header:
     nbytes: int
 
 
-def read_arrays(path: Path) -> dict[str, Array]:
-    """Every array of the .npz at `path`, by name."""
+def read_arrays(path: Path, only: Container[str] | None = None) -> dict[str, Array]:
+    """Every array of the .npz at `path`, or those that `only` names."""
     with _open(path) as archive:
         arrays = {}
         for name, header in _headers(path, archive).items():
-            with archive.open(header.member) as member:
-                arrays[name] = np.lib.format.read_array(member, allow_pickle=False)
+            if only is None or name in only:
+                with archive.open(header.member) as member:
+                    arrays[name] = np.lib.format.read_array(member, allow_pickle=False)
         return arrays
 
 

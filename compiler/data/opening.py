@@ -34,11 +34,7 @@ def open_pool(
         return TextPool(path, signature, preprocessing.texts, classes, labelled=labelled), []
 
     files = list_files(path) if path.is_dir() else [path]
-    arrays = [
-        file
-        for file in files
-        if file.suffix.lower() == ".npz" or (file.suffix.lower() == ".npy" and file == path)
-    ]
+    arrays = array_files(path, files)
     images = [file for file in files if preprocessing.pictures and file.suffix.lower() in pictures.SUFFIXES]
     pool: Pool
     if arrays and images:
@@ -53,6 +49,11 @@ def open_pool(
         found = "holds no data" if path.is_dir() else "is not a form of data"
         raise DataError(f"{path} {found} that this model takes. {_forms(signature, preprocessing)}")
     return pool, unused_files(files, [*arrays, *images])
+
+
+def array_files(path: Path, files: list[Path]) -> list[Path]:
+    """The .npz among the `files` of `path`. An .npy that is named itself counts, so that its error says why not."""
+    return [file for file in files if file.suffix.lower() in (".npz", ".npy" if file == path else ".npz")]
 
 
 def check_exists(path: Path) -> None:

@@ -12,6 +12,8 @@ import numpy as np
 from tensorsmith.errors import DataError, InputError
 from tensorsmith.signature import Array, Axis, Batch, Signature
 
+STREAMED_UNITS = 256
+
 
 @dataclass(frozen=True)
 class Taken:
@@ -34,6 +36,13 @@ class Pool(abc.ABC):
     @abc.abstractmethod
     def take(self, units: Array) -> Taken:
         """The batches made of `units`, which are sorted."""
+
+    def stream(self, notes: list[str]) -> Iterator[Batch]:
+        """Every unit in order, a few batches at a time. What there is to say of them is added to `notes`."""
+        for units in runs(np.arange(len(self.sizes)), STREAMED_UNITS):
+            taken = self.take(units)
+            notes += [note for note in taken.notes if note not in notes]
+            yield from taken.batches
 
 
 def single_rows(count: int) -> Array:

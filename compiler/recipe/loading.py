@@ -68,7 +68,9 @@ def load_recipe(path: str | Path, *, with_data: bool = True) -> RecipeFile:
         ]
         raise together(path, errors, lines) from None
     file = RecipeFile(path, folder, recipe, lines)
-    if errors := errors or [e for e in check_recipe(file) if with_data or not (e.key[0] == "data" or e.key == LOG_KEY)]:
+    if errors := errors or [
+        e for e in check_recipe(file) if with_data or not (e.key[0] == "data" or e.key == LOG_KEY)
+    ]:
         raise together(path, errors, lines)
     return file
 

@@ -221,7 +221,7 @@ class PassesSection(Section):
     """Stores the rows of embedding tables in fewer bits. true takes the defaults."""
     place_tables: Annotated[
         PlaceTablesSection | None,
-        BeforeValidator(values.optional_pass, json_schema_input_type=PlaceTablesSection | bool | None),
+        BeforeValidator(values.optional_section, json_schema_input_type=PlaceTablesSection | bool | None),
     ] = None
     """Lays out embedding tables by their use, and bounds their memory."""
     page_kv: Annotated[

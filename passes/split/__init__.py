@@ -12,6 +12,7 @@ from tensorsmith.dialect.standard import lower
 from tensorsmith.errors import RecipeError
 from tensorsmith.graph.checking import check
 from tensorsmith.passes.base import PassLog
+from tensorsmith.passes.place_tables.use import Use
 from tensorsmith.passes.split import accounts, meetings, spreading
 from tensorsmith.passes.split.pipeline import cut
 from tensorsmith.passes.split.shares import Loads
@@ -20,7 +21,7 @@ from tensorsmith.passes.split.tables import shard_tables
 from tensorsmith.passes.split.tensor import planning
 from tensorsmith.passes.split.tensor.planning import PlacePlan, TensorPlan
 from tensorsmith.passes.split.tensor.preparing import prepare
-from tensorsmith.signature import Array, Signature
+from tensorsmith.signature import Signature
 from tensorsmith.split import SplitRecord
 
 __all__ = ["Ask", "Split", "split"]
@@ -65,9 +66,9 @@ def split(
     *,
     signature: Signature,
     decoder: DecoderRecord | None,
-    use: Mapping[str, Array] | None = None,
+    use: Mapping[str, Use] | None = None,
 ) -> Split:
-    """`model` stays as it is. `use` has, for some tables' names, a count of the lookups of each row."""
+    """`model` stays as it is. `use` has, for some tables' names, how often their rows are read."""
     _check_ask(ask)
     log = PassLog("split")
     model = prepare(model) if ask.tensor > 1 else model

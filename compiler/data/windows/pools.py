@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import abc
+import itertools
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,13 @@ from tokenizers import Tokenizer
 
 from tensorsmith.compiler.data.arrays import read_arrays, read_headers
 from tensorsmith.compiler.data.labels import Classes
-from tensorsmith.compiler.data.opening import TEXT_SUFFIXES, check_exists, list_files, unused_files
+from tensorsmith.compiler.data.opening import (
+    TEXT_SUFFIXES,
+    array_files,
+    check_exists,
+    list_files,
+    unused_files,
+)
 from tensorsmith.compiler.data.pool import conform
 from tensorsmith.compiler.data.texts import read_records, read_text
 from tensorsmith.decoder import INPUT_IDS, TOKENIZER
@@ -58,6 +65,11 @@ class WindowPool(abc.ABC):
     def take(self, units: Array) -> list[Array]:
         """The ids of each of `units`, in their order. A text may be longer than a window, and padding empty."""
 
+    def stream(self) -> Iterator[Array]:
+        """Every unit in order, with none of its tokens cut off."""
+        for unit in range(self.count):
+            yield from self.take(np.array([unit]))
+
 
 def open_windows(
     path: Path, text_files: Mapping[str, bytes], vocabulary: int, width: int, *, shared: bool
@@ -72,7 +84,7 @@ def open_windows(
             return _Prose(path, encoder, width, shared=shared)
         return _Texts(path, encoder, width)
     files = list_files(path) if path.is_dir() else [path]
-    arrays = [file for file in files if file.suffix.lower() in (".npz", ".npy" if file == path else ".npz")]
+    arrays = array_files(path, files)
     if not arrays:
         found = "holds no data" if path.is_dir() else "is not a form of data"
         raise DataError(
@@ -105,6 +117,13 @@ class _Prose(WindowPool):
     def take(self, units: Array) -> list[Array]:
         return [self._encoder.started(self._tokens(unit)) for unit in units.tolist()]
 
+    def stream(self) -> Iterator[Array]:
+        if self._ids is not None:
+            yield from super().stream()
+            return
+        for unit in range(self.count):
+            yield self._encoder.started(self._encoder(self._text[self._edge(unit) : self._edge(unit + 1)]))
+
     def _tokens(self, unit: int) -> list[int]:
         if self._ids is not None:
             return self._ids[unit * self._width : (unit + 1) * self._width]
@@ -132,6 +151,9 @@ class _Texts(WindowPool):
 
     def take(self, units: Array) -> list[Array]:
         return [self._encoder.started(self._encoder(self._texts[unit][: self._characters])) for unit in units]
+
+    def stream(self) -> Iterator[Array]:
+        return (self._encoder.started(self._encoder(text)) for text in self._texts)
 
 
 class _Arrays(WindowPool):
@@ -175,6 +197,10 @@ class _Arrays(WindowPool):
                 row, part = divmod(unit - self._starts[owner], -(-ids.shape[1] // self._width))
                 windows[unit] = ids[row][mask[row]][part * self._width : (part + 1) * self._width].copy()
         return [windows[unit] for unit in units]
+
+    def stream(self) -> Iterator[Array]:
+        for start, stop in itertools.pairwise(self._starts):
+            yield from self.take(np.arange(start, stop))
 
     def _read(self, file: Path) -> tuple[Array, Array]:
         arrays = read_arrays(file)

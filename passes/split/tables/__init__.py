@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import onnx_ir as ir
 
 from tensorsmith.dialect import embedding_bag, weight_rows
 from tensorsmith.dialect.embedding_bag import Lookup
 from tensorsmith.passes.base import PassLog
+from tensorsmith.passes.place_tables.use import Use
 from tensorsmith.passes.split.pipeline import BOTH_ENDS
+from tensorsmith.passes.split.sizes import filling
 from tensorsmith.passes.split.tables.placement import place
 from tensorsmith.passes.split.tables.rewriting import keep_rows
-from tensorsmith.passes.split.tables.use import count_use, measure
-from tensorsmith.signature import Array
+from tensorsmith.passes.split.tables.use import measure
 
-__all__ = ["count_use", "shard_tables"]
+__all__ = ["shard_tables"]
 
 ACTION = "sharded table"
 TIED = "a layer reads it too, so every rank needs all of it. `tensor` shards a tied table with its layer"
 
 
-def shard_tables(shards: list[ir.Model], *, use: Mapping[str, Array] | None, log: PassLog) -> list[list[str]]:
+def shard_tables(shards: list[ir.Model], *, use: Mapping[str, Use] | None, log: PassLog) -> list[list[str]]:
     """Changes one leg's equal copies in place, and returns each place's share in words.
 
     The shards keep the same nodes under the same names. `use` is what `count_use` gives, if there is data.
@@ -29,7 +31,8 @@ def shard_tables(shards: list[ir.Model], *, use: Mapping[str, Array] | None, log
     readers = _readers(shards[0].graph, log)
     if not readers:
         return [[] for _ in shards]
-    placement = place(measure(list(readers.values()), use or {}), len(shards))
+    tables = zip(measure(list(readers.values()), use or {}), readers.values(), strict=True)
+    placement = place([replace(each, filling=filling(own[0].table)) for each, own in tables], len(shards))
     held = dict(zip(readers, placement.held, strict=True))
     shares: list[list[str]] = [[] for _ in shards]
     for table, (lookup, *_) in readers.items():

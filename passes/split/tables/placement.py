@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
+from tensorsmith.passes.place_tables.use import Use
+from tensorsmith.passes.split.sizes import Filling
 from tensorsmith.signature import Array
 
 EVEN = 1.1
@@ -24,8 +27,14 @@ class Table:
     row_bytes: int
     load: float
     """What looking it up costs, in any unit that all tables share."""
-    use: Array | None = None
-    """The lookups of each row, where they are known and not all zero."""
+    use: Use | None = None
+    """Where it is known, and some row was read."""
+    filling: Filling | None = None
+    """Where rows differ in size. `row_bytes` then counts for nothing."""
+
+    @property
+    def sizes(self) -> Filling:
+        return self.filling or Filling(np.array([0, self.rows]), np.array([0, self.rows * self.row_bytes]))
 
 
 @dataclass(frozen=True)
@@ -45,9 +54,9 @@ class Piece(NamedTuple):
 
 def place(tables: Sequence[Table], places: int) -> Placement:
     """Cuts as few tables by rows as even places need, the largest or busiest first. Memory comes before use."""
-    size = sum(table.rows * table.row_bytes for table in tables)
+    size = sum(int(table.sizes.bytes[-1]) for table in tables)
     load = sum(table.load for table in tables) or 1.0
-    whole = [Piece(range(each.rows), each.rows * each.row_bytes / size, each.load / load) for each in tables]
+    whole = [Piece(range(each.rows), int(each.sizes.bytes[-1]) / size, each.load / load) for each in tables]
     order = sorted(range(len(tables)), key=lambda n: -max(whole[n].size, whole[n].load))
     pieces = [[each] for each in whole]
 
@@ -67,18 +76,27 @@ def place(tables: Sequence[Table], places: int) -> Placement:
 
 
 def _slices(table: Table, whole: Piece, places: int) -> list[Piece]:
-    even = np.arange(places + 1) * table.rows // places
+    rows, filled = table.sizes.rows, table.sizes.bytes / table.sizes.bytes[-1]
+
+    def edges_at(drift: float) -> Array:
+        found: Array = np.interp((np.arange(places + 1) + drift) / places, filled, rows)
+        return (found + 1e-6).astype(np.int64)
+
+    even = edges_at(0)
     if table.use is None:
         edges, loads = even, np.diff(even) / table.rows
     else:
-        before = np.concatenate([[0], np.cumsum(table.use)]) / table.use.sum()
-        drift = int(DRIFT * table.rows / places)
-        edges = np.searchsorted(before, np.arange(places + 1) / places).clip(even - drift, even + drift)
+        before = np.concatenate([[0], np.cumsum(table.use.counts)]) / table.use.lookups
+        after = np.concatenate([[0], table.use.rows + 1])
+        edges = after[np.searchsorted(before, np.arange(places + 1) / places)].clip(
+            edges_at(-DRIFT), edges_at(DRIFT)
+        )
         edges[[0, -1]] = 0, table.rows
-        loads = np.diff(before[edges])
+        loads = np.diff(before[np.searchsorted(table.use.rows, edges)])
+    sizes = np.diff(np.interp(edges, rows, filled))
     return [
-        Piece(range(start, stop), whole.size * (stop - start) / table.rows, whole.load * share)
-        for start, stop, share in zip(edges[:-1].tolist(), edges[1:].tolist(), loads.tolist(), strict=True)
+        Piece(range(*ends), whole.size * size, whole.load * load)
+        for ends, size, load in zip(pairwise(edges.tolist()), sizes.tolist(), loads.tolist(), strict=True)
     ]
 
 

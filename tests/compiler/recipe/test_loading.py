@@ -168,14 +168,18 @@ REFUSED = [
     ("passes: {split: {tensor: 2, expert: 3}}", 2, "tensor: 2 and expert: 3.*Make them equal"),
     ("passes: {split: {tensor: 1}}", 2, "one rank, which changes nothing"),
     ("passes: {split: {tensor: 64, pipeline: 64}}", 2, "4,096 ranks. The limit"),
+    ("passes: {place_tables: {}}", 2, "needs access_log, memory or both"),
+    ("passes: {place_tables: true}", 2, "needs access_log, memory or both"),
+    ("passes: {place_tables: {access_log: absent}}", 2, "'absent', which does not exist"),
+    ("passes: {place_tables: {memory: 1GiB}}\ntargets: [onnx]", 2, "onnx target cannot bound memory"),
+    ("passes: {quantize_tables: {tables: {a: by_use}}}", 2, "by_use needs to know.*access_log"),
+    ("passes: {quantize_tables: {default: BY_USE}, place_tables: {memory: 1G}}", 2, "by_use needs to know"),
     ("targets: [cpus]", 2, "Did you mean 'cpu'"),
     ("targets: []", 2, "no target"),
     *(
         (text, 2, "not supported in this version")
         for text in (
-            "passes: {place_tables: {}}",
             "passes: {quantize: auto}",
-            "passes: {quantize_tables: {tables: {a: by_use}}}",
             "targets: {cpu: {compute: fp16}}",
         )
     ),
@@ -229,7 +233,7 @@ def test_sizes_in_any_unit(load, written, size):
 
 def test_all_errors_come_at_once(load):
     with pytest.raises(RecipeError, match=r":2: .*\n.*:3: .*\n.*:4: "):
-        load(ONNX + "nmae: a\npasses: {place_tables: {}}\nvalidate: {max_kl: x}")
+        load(ONNX + "nmae: a\npasses: {quantize: auto}\nvalidate: {max_kl: x}")
 
 
 def test_a_folder_or_missing_path_is_no_recipe(tmp_path):

@@ -17,10 +17,11 @@ from tensorsmith.dialect.table_formats import TableFormat
 from tensorsmith.graph.builder import replace_node
 from tensorsmith.graph.checking import check
 from tensorsmith.graph.tensors import RowTensor
+from tensorsmith.passes.place_tables import Use
+from tensorsmith.passes.place_tables.counting import count_use
 from tensorsmith.passes.quantize_tables import QuantizeTables, TablePlan
 from tensorsmith.passes.split import Ask, split
 from tensorsmith.passes.split.joining import join
-from tensorsmith.passes.split.tables import count_use
 from tensorsmith.passes.split.tables.placement import Table, place
 from tensorsmith.runtime.executors.cpu import CpuExecutor
 from tensorsmith.signature import Signature
@@ -169,11 +170,11 @@ def test_ids_that_come_from_another_table_wait_for_it():
 def test_use_is_counted_through_arithmetic_and_without_padding():
     use = count_use(chained(), [{"user": np.array([3, 104])}, {"user": np.array([100])}])
     assert list(use) == ["large"]
-    np.testing.assert_array_equal(use["large"], np.bincount([3, 3, 100]))
+    assert (use["large"].rows.tolist(), use["large"].counts.tolist()) == ([3, 100], [2, 1])
     use = count_use(features(), [BATCH])
-    assert use["small"].tolist() == [3, 2, 1, 1, 1]
+    assert use["small"].counts.tolist() == [3, 2, 1, 1, 1]
     # Of the table's eight lookups, one is not pooled and one has no padding.
-    assert use["large"][PADDING] == 4 + 3
+    assert use["large"].counts[use["large"].rows == PADDING] == 4 + 3
 
 
 def test_busy_tables_are_kept_apart_and_none_is_read():
@@ -188,7 +189,7 @@ def test_busy_tables_are_kept_apart_and_none_is_read():
     )
     model = g.finish(y=g.Sum(*outputs))
     for busy in ("ab", "ac", "ad"):
-        use = {name: np.full(900, 50 if name in busy else 1) for name in "abcd"}
+        use = {name: Use.from_counts(np.full(900, 50 if name in busy else 1)) for name in "abcd"}
         for rank in shard(model, 2, use).record.ranks:
             assert sorted(each.removeprefix("table ") in busy for each in rank.holds) == [False, True]
     assert len(shard(model, 3).shards) == 3
@@ -210,7 +211,7 @@ def test_each_row_has_one_place_and_places_are_even(seed):
     random = np.random.default_rng(seed)
     places, tables = int(random.integers(2, 6)), []
     for rows in [5000, *(10 ** random.uniform(0, 4, random.integers(12))).astype(int).tolist()]:
-        use = 1 + 1000 // np.arange(1, rows + 1) if seed % 2 else None
+        use = Use.from_counts(1 + 1000 // np.arange(1, rows + 1)) if seed % 2 else None
         tables.append(Table(rows, int(random.integers(8, 99)), random.uniform(1, 9) * min(rows, 50), use))
     placement = place(tables, places)
     for table, held in zip(tables, placement.held, strict=True):
@@ -223,7 +224,7 @@ def test_each_row_has_one_place_and_places_are_even(seed):
 
 
 def test_the_hot_rows_of_two_tables_go_to_different_places():
-    use = 1000 // np.arange(1, 1001)
+    use = Use.from_counts(1000 // np.arange(1, 1001))
     placement = place([Table(1000, 64, 1.0, use), Table(1000, 8, 1.0, use)], 2)
     assert [[0 in rows for rows in held] for held in placement.held] == [[True, False], [False, True]]
     assert placement.load_shares == pytest.approx((0.5, 0.5))
