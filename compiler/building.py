@@ -10,18 +10,20 @@ from pathlib import Path
 import onnx_ir as ir
 
 from tensorsmith.adapters import AdapterRecord
-from tensorsmith.artifact.manifest import TargetRecord
+from tensorsmith.artifact.manifest import HostRecord, TargetRecord
 from tensorsmith.compiler.cache import cache_folder
 from tensorsmith.compiler.recipe import Recipe
 from tensorsmith.decoder import DecoderRecord
+from tensorsmith.errors import RecipeError
 from tensorsmith.gpu import GPU_TARGETS, GpuRecord
 from tensorsmith.graph.files import weight_bytes
 from tensorsmith.passes.split import Split
 from tensorsmith.progress import Advance, Progress
 from tensorsmith.runtime.ranks.mpiexec import check_available
 from tensorsmith.signature import Signature
-from tensorsmith.targets import BUILDERS, GPU_BUILDERS, segments, shards
+from tensorsmith.targets import BUILDERS, GPU_BUILDERS, GpuBuilder, segments, shards
 from tensorsmith.targets.collectives import to_nccl
+from tensorsmith.targets.gpu import hosting
 from tensorsmith.targets.gpu.id_graph import write_id_graph
 from tensorsmith.targets.gpu.layers.precisions import check_formats
 from tensorsmith.targets.gpu.order import Order
@@ -75,25 +77,57 @@ def build_targets(
             if split:
                 targets[name] = build_split(name, model, split, orders.get(name), artifact / name, advance)
             else:
-                targets[name] = _builder(name, orders.get(name))(model, artifact / name, advance)
+                targets[name] = builder_for(name, orders.get(name))(model, artifact / name, advance)
     return targets
 
 
-def _builder(name: str, order: Order | None) -> Build:
-    return partial(GPU_BUILDERS[name], order=order) if order else BUILDERS[name]
+def builder_for(name: str, order: Order | None) -> Build:
+    return partial(_build_hosted, GPU_BUILDERS[name], order) if order else BUILDERS[name]
+
+
+def _build_hosted(
+    build: GpuBuilder, order: Order, model: ir.Model, folder: Path, advance: Advance
+) -> TargetRecord:
+    """Tiered tables stay on the host, in a `cpu` graph in a folder below the GPU's."""
+    # Validation joins the shards, whose inputs of one name are then one.
+    parts = hosting.cut(model, "" if order.split_axes is None else f".{folder.name}")
+    if parts is None:
+        return build(model, folder, advance, order)
+    refuse_hosted_decoder(order.decoder)
+    record = build(parts.device, folder, advance, replace(order, host=parts.host))
+    lookups = BUILDERS["cpu"](parts.host, folder / "host", advance).under(folder.name)
+    return replace(record, host=HostRecord(lookups, parts.host_only))
+
+
+def refuse_hosted_decoder(decoder: DecoderRecord | None) -> None:
+    if decoder:
+        raise RecipeError(
+            "with `memory`, a GPU target looks its tables up on the host, and a decoder's steps cannot be fed from "
+            f"there. {hosting.FIX}",
+            key=hosting.KEY,
+        )
 
 
 def build_split(
     name: str, model: ir.Model, split: Split, order: Order | None, folder: Path, advance: Advance
 ) -> TargetRecord:
     """`cpu` and `tensorrt` have collectives of their own, and the others are cut at each."""
-    graphs, group = split.shards, split.record.group
-    build = _builder(name, order and replace(order, split_axes=name_axes(model, order)))
-    if name == "tensorrt":
-        graphs = [to_nccl(graph, group, chained=True) for graph in graphs]
-    elif name != "cpu":
-        build = partial(segments.build, group=group, build_one=build)
-    record = shards.build(graphs, split.record, folder, advance, build)
+    group = split.record.group
+
+    def on_gpu(model: ir.Model, folder: Path, advance: Advance, order: Order) -> TargetRecord:
+        build_one = partial(GPU_BUILDERS[name], order=order)
+        if name == "tensorrt":
+            return build_one(to_nccl(model, group, chained=True), folder, advance)
+        return segments.build(model, folder, advance, group=group, build_one=build_one)
+
+    build: Build
+    if order:
+        build = partial(_build_hosted, on_gpu, replace(order, split_axes=name_axes(model, order)))
+    elif name == "cpu":
+        build = BUILDERS[name]
+    else:
+        build = partial(segments.build, group=group, build_one=BUILDERS[name])
+    record = shards.build(split.shards, split.record, folder, advance, build)
     if order is None:
         return record
     return replace(record, gpu=write_id_graph(model, order, folder, GpuRecord(order.compute)))

@@ -19,6 +19,7 @@ from tensorsmith.runtime.decoding.prompts import Prompt
 from tensorsmith.runtime.engine import Engine, decoder_of
 from tensorsmith.runtime.numa.census import add_counts
 from tensorsmith.runtime.numa.topology import format_list, parse_list
+from tensorsmith.runtime.tables.totals import add_tables
 from tensorsmith.signature import Array, Batch
 
 SAME = "target", "vector_path", "adapters_registered", "adapter_loads", "adapter_stored_bytes"
@@ -121,6 +122,7 @@ class ReplicatedEngine(Engine):
             total["kv_waste"] = sum(own["kv_waste"] * own["steps"] for own in each) / max(1, total["steps"])
         if "adapter_rows" in total:
             total["adapter_rows"] = add_counts(figures["adapter_rows"] for figures in each)
+        total |= add_tables(each)
         return total | {"numa": _merge([figures["numa"] for figures in each]), "by_replica": each}
 
     def close(self) -> None:

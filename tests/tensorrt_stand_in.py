@@ -74,7 +74,7 @@ class Library:
 
         self.real, self.full, self.unknown = tensorrt_rtx, full, unknown
         self.target = read_manifest(folder).targets["tensorrt"]
-        self.session = open_emulated(folder, self.target, 1).session
+        self.session = open_emulated(folder, replace(self.target, host=None), 1).session
         self.device, self.launches, self.contexts = Device(), [], []
         self.Runtime = lambda logger: Runtime(self)
 

@@ -10,21 +10,27 @@ from __future__ import annotations
 import tempfile
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, NoReturn
 
 import numpy as np
 import onnx_ir as ir
 
 from tensorsmith.artifact.manifest import TargetRecord
+from tensorsmith.decoder import PoolRecord
 from tensorsmith.errors import RunError
 from tensorsmith.graph import files
 from tensorsmith.graph.builder import Builder, replace_node
 from tensorsmith.graph.checking import prune
 from tensorsmith.graph.element_types import FLOAT, HALF, bodies, element_type, infer_types, retype
 from tensorsmith.graph.tensors import RowTensor, dims, read_rows
+from tensorsmith.runtime.adapters.slots import Slots
 from tensorsmith.runtime.executors.base import Executor
 from tensorsmith.runtime.executors.cpu import CpuExecutor
+from tensorsmith.runtime.executors.hosted import NO_STEPS, Hosted, Lookups
 from tensorsmith.runtime.executors.joined import join_kept
+from tensorsmith.runtime.tables.totals import add_tables
 from tensorsmith.signature import Array, Batch
+from tensorsmith.split import SplitRecord
 
 COPIES = (
     *("Cast", "Constant", "ConstantOfShape", "Shape", "Size", "Identity"),
@@ -36,6 +42,13 @@ COPIES = (
 
 def open_emulated(folder: Path, target: TargetRecord, threads: int, scratch: Path | None = None) -> Executor:
     """`scratch` holds a copy of the graph while it loads."""
+    if target.split and target.hosts():
+        return _HostedLegs(folder, target, target.split, threads, scratch)
+    device = _open_kept(folder, target, threads, scratch)
+    return Hosted(device, folder, target.host, threads) if target.host else device
+
+
+def _open_kept(folder: Path, target: TargetRecord, threads: int, scratch: Path | None) -> CpuExecutor:
     model = (
         join_kept(folder, target.split, target.shards) if target.split else files.load(folder / target.model)
     )
@@ -61,6 +74,42 @@ class _JoinedExecutor(CpuExecutor):
     def run(self, batch: Batch) -> Batch:
         """An input that no shard reads is not among the graph's."""
         return super().run({each.name: batch[each.name] for each in self.session.get_inputs()})
+
+
+class _HostedLegs:
+    """The host's lookups may read what an earlier leg gives, so each leg is joined apart, and runs after its own."""
+
+    def __init__(
+        self, folder: Path, target: TargetRecord, split: SplitRecord, threads: int, scratch: Path | None
+    ) -> None:
+        self._legs: list[tuple[list[Lookups], CpuExecutor]] = []
+        for number, leg in enumerate(split.legs):
+            shards = target.shards[number * split.group : (number + 1) * split.group]
+            alone = replace(target, split=replace(split, legs=[leg]), shards=shards)
+            lookups = [Lookups(folder, each.host, threads) for each in shards if each.host]
+            self._legs.append((lookups, _open_kept(folder, alone, threads, scratch)))
+
+    def run(self, batch: Batch) -> Batch:
+        given: Batch = {}
+        for lookups, joined in self._legs:
+            known = batch | given
+            given = joined.run(
+                known | {name: fed for each in lookups for name, fed in each.run(known).items()}
+            )
+        return given
+
+    def share(self, slots: Slots) -> None:
+        """The sessions read them in place."""
+
+    def open_steps(self, pool: PoolRecord, vocabulary: int, slots: Slots | None) -> NoReturn:
+        raise RunError(NO_STEPS)
+
+    def stats(self) -> dict[str, Any]:
+        hosts = (each.executor.stats() for lookups, _ in self._legs for each in lookups)
+        return {"vector_path": None} | add_tables(hosts)
+
+    def close(self) -> None:
+        self._legs.clear()
 
 
 def decode_blocked_products(model: ir.Model) -> None:

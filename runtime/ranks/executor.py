@@ -20,6 +20,7 @@ from tensorsmith.runtime.ranks.launch import SLOWEST_READ, Launch, deal
 from tensorsmith.runtime.ranks.messages import GIVEN, INPUTS, Kind, Message
 from tensorsmith.runtime.ranks.spawned import SpawnedRanks
 from tensorsmith.runtime.ranks.steps import PipelinedSteps, RankSteps
+from tensorsmith.runtime.tables.totals import add_tables
 from tensorsmith.signature import Batch
 
 STATS_SECONDS = 2.0
@@ -117,6 +118,7 @@ class RanksExecutor:
             "ranks_serving": crew.serving,
             "restarts": crew.restarts,
             "last_fault": crew.inbox.fault,
+            **add_tables(ranks),
         }
 
     def trace(self, on: bool) -> None:

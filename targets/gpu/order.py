@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import onnx_ir as ir
+
 from tensorsmith.adapters import AdapterRecord
 from tensorsmith.decoder import DecoderRecord
 from tensorsmith.gpu import Compute
@@ -38,3 +40,5 @@ class Order:
     """What stays in float32 when `compute` is fp16."""
     split_axes: Mapping[str, str] | None = None
     """For a part of a split model: the profiles' axis for each size that the whole graph's inputs name."""
+    host: ir.Model | None = None
+    """The lookups that stay on the host, whose outputs are among the graph's inputs."""

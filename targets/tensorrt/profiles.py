@@ -13,6 +13,7 @@ from tensorsmith.errors import RecipeError
 from tensorsmith.gpu import DECODE, PREFILL, ROWS, SEQUENCES, TOKENS, WIDTH, Profile, Shapes
 from tensorsmith.signature import Axis, Signature
 from tensorsmith.targets.gpu.order import Order
+from tensorsmith.targets.tensorrt.fed import fed_shapes
 
 MOST_TOKENS = 512
 """What the scheduler puts in a step. The executor runs a larger step in parts."""
@@ -37,6 +38,12 @@ def choose_profiles(model: ir.Model, order: Order) -> tuple[Shapes, list[Profile
         if order.adapters:
             known[SLOTS], axes[ADAPTER_ROWS] = [ADAPTER_ROWS], _rows(order.signature)
         profiles = [Profile("default", axes)]
+    if host := order.host:
+        known = known | fed_shapes(host, _shapes(host, known, order, profiles), profiles[0])
+    return _shapes(model, known, order, profiles), profiles
+
+
+def _shapes(model: ir.Model, known: Shapes, order: Order, profiles: list[Profile]) -> Shapes:
     inputs = {
         str(value.name): list(known.get(str(value.name)) or _fixed(value, order))
         for value in model.graph.inputs
@@ -44,7 +51,7 @@ def choose_profiles(model: ir.Model, order: Order) -> tuple[Shapes, list[Profile
     for name, shape in inputs.items() if order.split_axes is not None else ():
         if name not in known:
             shape[:] = [bound_size(name, size, order.split_axes or {}, profiles) for size in shape]
-    return inputs, profiles
+    return inputs
 
 
 def name_axes(model: ir.Model, order: Order) -> dict[str, str]:

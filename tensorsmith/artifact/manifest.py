@@ -41,6 +41,20 @@ class TableRecord:
 
 
 @dataclass(frozen=True)
+class HostRecord:
+    """The lookups in a GPU target's tiered tables. Each output of their graph is an input of the GPU's."""
+
+    graph: TargetRecord
+    """As the `cpu` target builds it."""
+    only_inputs: list[str]
+    """The model's inputs that the GPU's graph does not take."""
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> HostRecord:
+        return cls(TargetRecord.from_json(content["graph"]), content["only_inputs"])
+
+
+@dataclass(frozen=True)
 class TargetRecord:
     model: str
     """The file to load, relative to the artifact."""
@@ -60,10 +74,15 @@ class TargetRecord:
     segments: list[TargetRecord] = field(default_factory=list)
     """Of a shard that is cut at its collectives: its graphs, in order. `model` is then the first one's."""
     meetings: list[Meeting] = field(default_factory=list)
+    host: HostRecord | None = None
 
     def graphs(self) -> list[TargetRecord]:
         """The records that stand for one graph each."""
         return [each for part in (*self.shards, *self.segments) for each in part.graphs()] or [self]
+
+    def hosts(self) -> list[TargetRecord]:
+        """The graphs that the host runs for a GPU, which `graphs` leaves out."""
+        return [each.host.graph for each in (self, *self.shards) if each.host]
 
     def models(self) -> list[str]:
         """Every graph and plan that it names."""
@@ -71,6 +90,7 @@ class TargetRecord:
         return [
             self.model,
             *plans,
+            *(self.host.graph.models() if self.host else ()),
             *(name for part in (*self.shards, *self.segments) for name in part.models()),
         ]
 
@@ -81,7 +101,8 @@ class TargetRecord:
         )
         shards = [shard.under(folder) for shard in self.shards]
         segments = [segment.under(folder) for segment in self.segments]
-        return replace(self, model=f"{folder}/{self.model}", gpu=gpu, shards=shards, segments=segments)
+        host = self.host and replace(self.host, graph=self.host.graph.under(folder))
+        return replace(self, model=f"{folder}/{self.model}", gpu=gpu, shards=shards, segments=segments, host=host)
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> TargetRecord:
@@ -93,6 +114,7 @@ class TargetRecord:
             shards=[cls.from_json(shard) for shard in content.get("shards", ())],
             segments=[cls.from_json(segment) for segment in content.get("segments", ())],
             meetings=[Meeting(**meeting) for meeting in content.get("meetings", ())],
+            host=HostRecord.from_json(content["host"]) if content.get("host") else None,
         )
 
 

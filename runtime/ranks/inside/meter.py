@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from tensorsmith.runtime.numa.binding import Binding
 from tensorsmith.runtime.numa.census import Census
 from tensorsmith.runtime.ranks.inside.collectives import Collectives
+from tensorsmith.runtime.ranks.inside.seat import LegExecutor
+from tensorsmith.runtime.tables.totals import add_tables
 from tensorsmith.runtime.timing import peak_memory
 
 MOST_SPANS = 1 << 20
@@ -20,10 +22,16 @@ class Meter:
     """The worker writes, and the courier reads."""
 
     def __init__(
-        self, facts: dict[str, Any], collectives: Collectives, binding: Binding, census: Census
+        self,
+        facts: dict[str, Any],
+        executors: Sequence[LegExecutor],
+        collectives: Collectives,
+        binding: Binding,
+        census: Census,
     ) -> None:
         """`facts` are the figures that never change."""
-        self._facts = facts
+        self._facts = executors[0].stats() | facts
+        self._executors = executors
         self._collectives = collectives
         self._binding = binding
         self._census = census
@@ -53,6 +61,7 @@ class Meter:
             "collective_seconds": self._collectives.seconds(),
             "peak_memory_bytes": peak_memory(),
             "numa": self._binding.figures() | self._census.figures(),
+            **add_tables(each.stats() for each in self._executors),
         }
 
     def answer(self, question: dict[str, Any]) -> object:

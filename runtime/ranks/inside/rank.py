@@ -96,9 +96,8 @@ def _serve(
         seat = stack.enter_context(closing(Seat(target, MpiPeers(group, collectives, fail), gpu, sharers)))
         for leg, number in split.shards_of(rank).items():
             shards[leg] = open_shard(folder, manifest, target, number, split.legs[leg].gives, binding, seat)
-        meter = Meter(
-            next(iter(shards.values())).executor.stats() | facts, collectives, binding, Census(folder)
-        )
+        executors = [shard.executor for shard in shards.values()]
+        meter = Meter(facts, executors, collectives, binding, Census(folder))
         outcome = {"figures": meter.figures(), "reads": {leg: shard.inputs for leg, shard in shards.items()}}
     except Exception as error:
         outcome = {"error": describe(error, rank)}

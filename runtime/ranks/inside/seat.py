@@ -12,6 +12,7 @@ from tensorsmith.gpu import GPU_TARGETS
 from tensorsmith.runtime.adapters.slots import Slots
 from tensorsmith.runtime.executors.base import Feed, Pins, StepShape
 from tensorsmith.runtime.executors.cpu import CpuExecutor
+from tensorsmith.runtime.executors.hosted import Hosted
 from tensorsmith.runtime.executors.peers import Peers
 from tensorsmith.runtime.executors.segments.host import HostSegments
 from tensorsmith.runtime.gpu.nccl import Communicator, load_nccl
@@ -45,7 +46,17 @@ class Seat:
     def open(
         self, folder: Path, shard: TargetRecord, gives: Sequence[str], threads: int, pins: Pins
     ) -> tuple[LegExecutor, list[str]]:
-        """The executor, and the names of its inputs. A new kind of shard has its line here."""
+        """The executor, and the names of its inputs."""
+        executor, inputs = self._open_device(folder, shard, gives, threads, pins)
+        if shard.host is None:
+            return executor, inputs
+        hosted = Hosted(executor, folder, shard.host, threads, pins)
+        return hosted, hosted.inputs(inputs)
+
+    def _open_device(
+        self, folder: Path, shard: TargetRecord, gives: Sequence[str], threads: int, pins: Pins
+    ) -> tuple[LegExecutor, list[str]]:
+        """A new kind of shard has its line here."""
         if self._target == "tensorrt":
             from tensorsmith.runtime.executors.tensorrt import TensorRtExecutor
 
