@@ -8,13 +8,14 @@ two or four that do.
 from __future__ import annotations
 
 import math
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
-from tensorsmith.dialect.table_formats import CODE_BITS, TableFormat, row_layout
+from tensorsmith.dialect.table_formats import CODE_BITS, TableFormat, field_of, gather_through_map
 from tensorsmith.graph.builder import Builder, tensor_of
-from tensorsmith.graph.tensors import RowTensor, dims, map_rows, read_rows
+from tensorsmith.graph.tensors import RowTensor, dims, read_rows
 from tensorsmith.signature import Array
 from tensorsmith.targets.gpu.wide import WideBuilder
 
@@ -24,20 +25,21 @@ FLOAT, INT32 = ir.DataType.FLOAT, ir.DataType.INT32
 
 def gather_rows(build: Builder, table: ir.Value, format: TableFormat, dim: int, ids: ir.Value) -> ir.Value:
     """Rows `ids`, a list, as float32."""
+
+    def decode(part: ir.Value, format: TableFormat, positions: ir.Value) -> ir.Value:
+        return _decode(build, part, format, dim, positions)
+
+    # TensorRT would widen a narrower map.
+    return gather_through_map(WideBuilder(build), table, format, dim, ids, decode, (INT32, ir.DataType.INT64))
+
+
+def _decode(build: Builder, table: ir.Value, format: TableFormat, dim: int, ids: ir.Value) -> ir.Value:
     if format == "fp32":
         return build.Gather(table, ids)
     if format == "fp16":
         return build.Cast(build.Gather(table, ids), to=FLOAT)
 
-    wide, layout = WideBuilder(build), row_layout(format, dim)
-
-    def field(name: str) -> RowTensor:
-        return map_rows(
-            tensor_of(table),
-            lambda rows: np.ascontiguousarray(np.ascontiguousarray(rows).view(layout)[name][:, 0]),
-            ir.DataType.from_numpy(layout[name].base),
-            layout[name].shape,
-        )
+    wide, field = WideBuilder(build), partial(field_of, tensor_of(table), format, dim)
 
     def real(name: str) -> ir.Value:
         weight = build.once((table, name), lambda: build.weight(f"{table.name}.{name}", field(name)))
