@@ -94,7 +94,7 @@ def _compile(file: RecipeFile, staging: Staging, progress: Progress) -> Compiled
     with ExitStack() as opened:
         source = opened.enter_context(closing(open_source(file, progress)))
         history = History(source.export(), recipe, staging.scratch)
-        lossless, lossy = choose_passes(recipe)
+        lossless, lossy = choose_passes(recipe, {})
         paging = choose_paging(recipe, source.decoder)
         for each in lossless:
             history.apply(each, progress)
@@ -124,6 +124,7 @@ def _compile(file: RecipeFile, staging: Staging, progress: Progress) -> Compiled
 
     evidence = replace(evidence, data_hashes=[*evidence.data_hashes, *filter(None, [logged.hashes])])
     notes = [UNUSED_CALIBRATION] if evidence.calibration else []
+    _, lossy = choose_passes(recipe, logged.use)
     for narrowing in lossy:
         if isinstance(narrowing, Quantize) and evidence.calibration and narrowing.plan.reads_data:
             data = evidence.calibration()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from tensorsmith.passes.adapt import Adapt
 from tensorsmith.passes.base import LossyPass, Pass
 from tensorsmith.passes.fuse import Fuse
 from tensorsmith.passes.page_kv import PageKV
+from tensorsmith.passes.place_tables import Use
 from tensorsmith.passes.quantize import Quantize
 from tensorsmith.passes.quantize.plan import WeightPlan
 from tensorsmith.passes.quantize_tables import QuantizeTables, TablePlan
@@ -35,8 +37,8 @@ LATE_PASSES = (LossyPass, Adapt, Route, PageKV)
 """They round the graph, or give it inputs that the source does not have."""
 
 
-def choose_passes(recipe: Recipe) -> tuple[list[Pass], list[LossyPass]]:
-    """The passes that keep the answers, and then those that trade accuracy."""
+def choose_passes(recipe: Recipe, use: Mapping[str, Use]) -> tuple[list[Pass], list[LossyPass]]:
+    """The passes that keep the answers, and then those that trade accuracy. `use` is the access log's."""
     from_onnx = recipe.model.onnx is not None
     tables, layers = recipe.passes.quantize_tables, recipe.passes.quantize
     plan = weight_plan(recipe)
@@ -48,7 +50,7 @@ def choose_passes(recipe: Recipe) -> tuple[list[Pass], list[LossyPass]]:
         Fuse(from_onnx=from_onnx, precision_of=plan.precision_of) if recipe.passes.fuse else None,
     ]
     lossy = [
-        QuantizeTables(TablePlan(tables.default, tables.tables), tied) if tables else None,
+        QuantizeTables(TablePlan(tables.default, tables.tables), tied, use) if tables else None,
         quantize,
     ]
     return [each for each in lossless if each], [each for each in lossy if each]
