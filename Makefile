@@ -8,7 +8,7 @@ INSTALL := $(BIN)/python -m pip install --quiet $(PIP_FLAGS) --constraint constr
 # Idle threads must not spin, since the other process needs their CPU.
 PYTEST := OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 tests/with-programs $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-all test-gpu lint sanitize programs clean
+.PHONY: demo test test-all test-gpu test-triton lint sanitize programs clean
 
 demo: .venv/demo-installed $(WEIGHTS)
 	$(BIN)/compile recipes/ranker/recipe.yaml --out build/ranker
@@ -25,6 +25,10 @@ test-all: lint
 test-gpu: .venv/dev-installed
 	$(BIN)/python -c "import sys; from tensorsmith.runtime.gpu.finding import why_no_gpu; sys.exit(why_no_gpu())"
 	$(BIN)/pytest -m gpu
+
+# The ranker, a decoder and more in the real Triton server, on loopback.
+test-triton: .venv/dev-installed .venv/triton/installed $(WEIGHTS)
+	TEST_TRITON=1 tests/with-programs $(BIN)/pytest tests/serving/shipping
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check
@@ -58,6 +62,10 @@ $(WEIGHTS): recipes/ranker/train.py recipes/ranker/model.py | .venv/demo-install
 .venv/dev-installed: $(PROJECT) | $(BIN)/python
 	$(INSTALL) --editable '.[dev]'
 	touch .venv/demo-installed $@
+
+.venv/triton/installed: tests/serving/shipping/install-triton | $(BIN)/python
+	$< $(PIP_FLAGS)
+	touch $@
 
 $(SANITIZED): setup.py $(KERNELS) | $(BIN)/python
 	TENSORSMITH_SANITIZE=1 $(BIN)/python setup.py -q build_ext -b build/sanitize -t build/sanitize/tmp

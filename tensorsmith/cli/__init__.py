@@ -18,6 +18,7 @@ from tensorsmith.cli import (
     planning,
     recipes,
     running,
+    shipping,
     topology,
 )
 from tensorsmith.cli.terminal import plain
@@ -40,6 +41,7 @@ def main() -> None:
         ("topology", topology.topology),
         ("build", building.build),
         ("plan", planning.plan),
+        ("ship", shipping.ship),
     ):
         app.command(name, no_args_is_help=name not in ("schema", "topology"))(command)
     _execute(app, "tensorsmith")
