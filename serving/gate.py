@@ -26,13 +26,17 @@ class Gate:
         """Whether `enter` would wait or refuse."""
         return self.inside >= self._places
 
+    def require_room(self) -> None:
+        """Refuses as `enter` would at this moment."""
+        if self.inside >= self._places and len(self._waiting) >= self._queue:
+            raise Shed("overload", "the server has more requests than it can take. Try again")
+
     async def enter(self, deadline: float) -> None:
         """If it returns, `leave` must follow."""
         if self.inside < self._places:
             self.inside += 1
             return
-        if len(self._waiting) >= self._queue:
-            raise Shed("overload", "the server has more requests than it can take. Try again")
+        self.require_room()
         turn = asyncio.get_running_loop().create_future()
         self._waiting[turn] = None
         try:

@@ -31,6 +31,8 @@ class Limits(Section):
     """In one request: all its `input_ids`, or its prompts and all that it may generate."""
     timeout: Seconds = 30.0
     generation_timeout: Seconds = 600.0
+    idle: Seconds = 75.0
+    """How long a connection may go without sending a request's headers, or without reading its reply."""
 
 
 class Batching(Section):

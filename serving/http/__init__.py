@@ -1,0 +1,1 @@
+"""The HTTP server, and what the routes of every protocol share."""

@@ -1,0 +1,79 @@
+"""uvicorn's connection, with what it leaves out: bounded headers, a limit on stalling, and cancelling on leave."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import Any
+
+import orjson
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+
+MOST_HEADER_BYTES = 64 << 10
+CONNECTION = "connection"
+"""Its key in the `state` of each request's scope."""
+
+
+class Connection(HttpToolsProtocol):
+    task: asyncio.Task[Any] | None = None
+    """The request that is owed a reply."""
+    lost = False
+    _unanswered_bytes = 0
+    """What has come since the last piece of a body, or the last reply."""
+    _replies = 0
+    _progress = (-1, 0)
+    _since = 0.0
+
+    @property
+    def has_whole_request(self) -> bool:
+        return not self.cycle.more_body
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.app_state = {CONNECTION: self}
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self.lost = True
+        self.app_state = {}
+        if self.task:
+            self.task.cancel()
+
+    def data_received(self, data: bytes) -> None:
+        if self._unanswered_bytes > MOST_HEADER_BYTES:
+            self._refuse(431, f"the headers are longer than {MOST_HEADER_BYTES:,} bytes. Send fewer")
+            return
+        self._unanswered_bytes += len(data)
+        HttpToolsProtocol.data_received(self, data)
+
+    def on_body(self, body: bytes) -> None:
+        self._unanswered_bytes = 0
+        HttpToolsProtocol.on_body(self, body)
+
+    def on_response_complete(self) -> None:
+        self._unanswered_bytes = 0
+        self._replies += 1
+        if self.pipeline:
+            HttpToolsProtocol.on_response_complete(self)
+        elif not self.transport.is_closing():
+            # `close_if_stalled` takes the place of a timer for each request.
+            self.flow.resume_reading()
+
+    def send_400_response(self, msg: str) -> None:
+        self._refuse(400, "the request is not valid HTTP/1.1. Check its first line, headers and lengths")
+
+    def close_if_stalled(self, now: float, patience: float) -> None:
+        """Called now and then. A client stalls by sending no whole head of a request, or by reading no reply."""
+        progress = self._replies, self.transport.get_write_buffer_size()
+        if progress != self._progress or (self.task and not progress[1]):
+            self._progress, self._since = progress, now
+        elif now - self._since >= patience:
+            self.transport.abort()
+
+    def _refuse(self, status: int, message: str) -> None:
+        body = orjson.dumps({"error": message})
+        head = b"content-type: application/json\r\ncontent-length: %d\r\nconnection: close\r\n\r\n" % len(
+            body
+        )
+        if self.task is None or not self.cycle.response_started:
+            self.transport.write(STATUS_LINE[status] + head + body)
+        self.transport.close()

@@ -1,0 +1,15 @@
+"""Every group of routes. Each gives those that suit the artifact and the configuration, which may be none."""
+
+from __future__ import annotations
+
+from tensorsmith.serving.http.openapi import description_route
+from tensorsmith.serving.http.routes import Route
+from tensorsmith.serving.http.scraping import metrics_routes
+from tensorsmith.serving.service import Service
+
+GROUPS = (metrics_routes,)
+
+
+def routes_of(service: Service, *, keyed: bool) -> list[Route]:
+    routes = [route for group in GROUPS for route in group(service)]
+    return [*routes, description_route(service.name, routes, keyed=keyed)]
