@@ -50,7 +50,7 @@ def choose_passes(recipe: Recipe, use: Mapping[str, Use]) -> tuple[list[Pass], l
         Fuse(from_onnx=from_onnx, precision_of=plan.precision_of) if recipe.passes.fuse else None,
     ]
     lossy = [
-        QuantizeTables(TablePlan(tables.default, tables.tables), tied, use) if tables else None,
+        QuantizeTables(TablePlan(tables.default, tables.tables, tables.ratio), tied, use) if tables else None,
         quantize,
     ]
     return [each for each in lossless if each], [each for each in lossy if each]

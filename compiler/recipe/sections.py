@@ -158,6 +158,8 @@ class QuantizeTablesSection(Section):
     """The precision of tables that are not named: int8, or fp32 where tables names some."""
     tables: Annotated[dict[str, _TableFormat], _Mapping] = {}
     """The precision of the tables that a name or glob matches."""
+    ratio: Annotated[float, Field(ge=1), BeforeValidator(values.number)] | None = None
+    """How many times smaller than fp32 the by_use tables are together, with scales and maps. By default 8."""
 
     @model_validator(mode="before")
     @classmethod

@@ -75,6 +75,11 @@ class QuantizeTables(LossyPass):
     def check_names(self, model: ir.Model) -> None:
         names = {name: None for table_names in _tables(model).values() for name in table_names}
         naming.require_matches(self.plan.tables, list(names), "table", (*KEY, "tables"))
+        if self.plan.ratio and "by_use" not in (self.plan.default, *self.plan.tables.values()):
+            raise RecipeError(
+                "ratio sets the size of by_use tables, and there is none. Write default: by_use, or remove ratio",
+                key=(*KEY, "ratio"),
+            )
 
     def remedy(self, harmful: Sequence[Stored]) -> str:
         entries = ", ".join(

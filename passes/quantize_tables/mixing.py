@@ -54,7 +54,7 @@ class MixedTable:
         self.tensor = TaggedTensor(self._rows, self._tags, (rows, self._width))
 
     def offer_parts(self, build: Builder) -> None:
-        """Makes the compact parts weights that no node reads, so that spilling the graph writes them and not `tensor`."""
+        """Makes the compact parts weights that no node reads, so that a spill writes them and not `tensor`."""
         self._narrow = build.weight("narrow rows", tensor_of(self._narrow))
         self._wide = build.weight("wide rows", tensor_of(self._wide))
 

@@ -10,10 +10,11 @@ from tensorsmith.dialect.packing import pack
 from tensorsmith.dialect.table_formats import CODE_BITS, TableFormat, row_layout
 from tensorsmith.signature import Array
 
-STARTS = {8: (1.0,), 4: (1.0, 0.93, 0.86, 0.78), 2: (1.0, 0.8, 0.62, 0.45)}
+STARTS = {8: (1.0,), 4: (1.0, 0.92, 0.83), 2: (1.0, 0.62)}
 """For each code width, the shares of a row's span from which the search sets out. Fewer levels clip more."""
 REFINEMENTS = {8: 2, 4: 2, 2: 3}
-SEARCH_ELEMENTS = 1 << 16
+"""Of the best start alone. Refining every start takes twice as long, for 2% less squared error."""
+SEARCH_ELEMENTS = 1 << 17
 """The search passes over its rows many times, so it takes no more than fit in the cache."""
 
 
@@ -45,37 +46,40 @@ def _search(columns: Array, bits: int, stored: np.dtype[Any]) -> tuple[Array, Ar
 
     Ranges are judged as they will be stored, and min to max is among them, so no row does worse than that.
     """
-    dim = len(columns)
+    dim, limit = len(columns), np.finfo(stored).max
     low, high, mean = columns.min(axis=0), columns.max(axis=0), columns.mean(axis=0)
-    best_scale, best_bias = np.zeros_like(low), np.zeros_like(low)
-    best_error = np.full(low.shape, np.inf)
+    best, fitted = np.zeros((2, 2, len(low)), np.float32)
+    least = np.full(low.shape, np.inf)
+    steps, codes = np.empty_like(columns), np.empty_like(columns)
+
+    def attempt(tried: Array) -> None:
+        """`tried` is scales above biases."""
+        scale, bias = tried = np.clip(tried, -limit, limit).astype(stored).astype(np.float32)
+        # In steps of the scale, the residuals are small enough for float32 to sum them well.
+        flat = _reciprocal(scale) == 0
+        unit = np.where(flat, np.float32(1), scale)
+        np.multiply(np.subtract(columns, bias, out=steps), 1 / unit, out=steps)
+        _nearest(steps, bits, codes)[:, flat] = 0
+        np.subtract(steps, codes, out=steps)
+        error = np.einsum("ij,ij->j", steps, steps) * unit.astype(np.float64) ** 2
+
+        code_mean, step_mean = codes.sum(axis=0) / dim, steps.sum(axis=0) / dim
+        variance = np.einsum("ij,ij->j", codes, codes) / dim - code_mean**2
+        slope = (np.einsum("ij,ij->j", codes, steps) / dim - code_mean * step_mean) * _reciprocal(variance)
+        fit = tried + unit * np.stack([slope, step_mean - slope * code_mean])
+        better = error < least
+        for kept, found in ((best, tried), (fitted, fit), (least, error)):
+            np.copyto(kept, found, where=better)
+
     for share in STARTS[bits]:
-        scale, bias = share * (high - low) / (2**bits - 1), low + (1 - share) * (mean - low)
-        for _ in range(1 + REFINEMENTS[bits]):
-            limit = np.finfo(stored).max
-            scale, bias = (np.clip(x, -limit, limit).astype(stored).astype(np.float32) for x in (scale, bias))
-            # In steps of the scale, the residuals are small enough for float32 to sum them well.
-            unit = np.where(_reciprocal(scale) > 0, scale, np.float32(1))
-            steps = (columns - bias) / unit
-            codes = _nearest(steps, bits)
-            codes *= unit == scale
-            steps -= codes
-            error = np.einsum("ij,ij->j", steps, steps) * unit.astype(np.float64) ** 2
-            better = error < best_error
-            for best, tried in ((best_scale, scale), (best_bias, bias), (best_error, error)):
-                np.copyto(best, tried, where=better)
-
-            code_mean, step_mean = codes.sum(axis=0) / dim, steps.sum(axis=0) / dim
-            variance = np.einsum("ij,ij->j", codes, codes) / dim - code_mean**2
-            slope = (np.einsum("ij,ij->j", codes, steps) / dim - code_mean * step_mean) * _reciprocal(
-                variance
-            )
-            scale, bias = scale + unit * slope, bias + unit * (step_mean - slope * code_mean)
-    return best_scale, best_bias
+        attempt(np.stack([share * (high - low) / (2**bits - 1), low + (1 - share) * (mean - low)]))
+    for _ in range(REFINEMENTS[bits]):
+        attempt(fitted)
+    return best[0], best[1]
 
 
-def _nearest(steps: Array, bits: int) -> Array:
-    codes: Array = np.rint(steps)
+def _nearest(steps: Array, bits: int, out: Array | None = None) -> Array:
+    codes: Array = np.rint(steps, out=out)
     np.clip(codes, 0, 2**bits - 1, out=codes)
     return codes
 
