@@ -65,8 +65,10 @@ def gather_for_batches(
     answers = reference.record_answers(source, signature, data, progress)
     probes, unchecked = reference.record_probes(source, signature, recipe.axes, progress)
     exam = BatchExam(signature, replace(answers, notes=answers.notes + unchecked), probes)
-    with progress.stage(f"Time {source.framework}"), source.runner() as run:
-        latency = exam.time_at_opt(run)
+    latency = None
+    if not source.reads_tables:
+        with progress.stage(f"Time {source.framework}"), source.runner() as run:
+            latency = exam.time_at_opt(run)
 
     given = calibration and Calibration(calibration.batches, calibration.description, calibration.notes)
     hashes = [each.hashes for each in (calibration, data) if each]

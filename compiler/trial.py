@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import onnx_ir as ir
 
+from tensorsmith.artifact.manifest import TargetRecord
+from tensorsmith.compiler.out_of_core.feeding import without_large_tables
 from tensorsmith.decoder import BLOCK_TABLES, DecoderRecord
 from tensorsmith.passes.page_kv import PageKV
 from tensorsmith.progress import ignore
@@ -17,18 +20,33 @@ from tensorsmith.runtime.adapters import Store
 from tensorsmith.runtime.decoding import Decoder
 from tensorsmith.runtime.executors.cpu import CpuExecutor
 from tensorsmith.runtime.threads import usable_cpus
+from tensorsmith.signature import Batch
 from tensorsmith.targets import BUILDERS
+
+
+class _Fed(CpuExecutor):
+    """Adds `more` inputs to each batch."""
+
+    def __init__(self, folder: Path, record: TargetRecord, more: Callable[[Batch], Batch]) -> None:
+        super().__init__(folder, record, usable_cpus())
+        self._more = more
+
+    def run(self, batch: Batch) -> Batch:
+        return super().run({**batch, **self._more(batch)})
 
 
 @contextmanager
 def trial_engine(model: ir.Model, scratch: Path, target: str = "cpu") -> Iterator[CpuExecutor]:
-    with tempfile.TemporaryDirectory(dir=scratch) as name:
-        record = BUILDERS[target](model, Path(name) / target, ignore)
-        executor = CpuExecutor(Path(name), record, usable_cpus())
-        try:
-            yield executor
-        finally:
-            executor.close()
+    """Large tables are read where they are, but for a decoder's step, whose inputs are bound."""
+    paged = any(value.name == BLOCK_TABLES for value in model.graph.inputs)
+    feeding = None if paged else without_large_tables(model)
+    with tempfile.TemporaryDirectory(dir=scratch) as name, ExitStack() as stack:
+        record = BUILDERS[target](feeding.graph if feeding else model, Path(name) / target, ignore)
+        if feeding:
+            ids = stack.enter_context(trial_engine(feeding.ids, scratch, target))
+            yield stack.enter_context(closing(_Fed(Path(name), record, partial(feeding.rows, ids.run))))
+        else:
+            yield stack.enter_context(closing(CpuExecutor(Path(name), record, usable_cpus())))
 
 
 @contextmanager

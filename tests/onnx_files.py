@@ -5,6 +5,7 @@ import onnx
 
 from tensorsmith.compiler.export.onnx_source import OnnxSource
 from tensorsmith.compiler.recipe import load_recipe
+from tensorsmith.progress import Progress
 
 
 def parse(text, opset=23, domains="", **weights):
@@ -19,7 +20,7 @@ def parse(text, opset=23, domains="", **weights):
 def open_file(path):
     recipe = path.with_name("recipe.yaml")
     recipe.write_text(f"name: test\nmodel: {{onnx: {path.name}}}\n")
-    return OnnxSource(load_recipe(recipe))
+    return OnnxSource(load_recipe(recipe), Progress())
 
 
 def open_proto(model, folder):

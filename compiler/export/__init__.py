@@ -57,7 +57,7 @@ def _open_model(file: RecipeFile, progress: Progress) -> Source:
     if model.onnx is not None:
         from tensorsmith.compiler.export.onnx_source import OnnxSource
 
-        return OnnxSource(file)
+        return OnnxSource(file, progress)
     if model.torch is not None:
         _require("compiling a PyTorch model", "torch", "safetensors")
         with progress.stage("Load the model"):

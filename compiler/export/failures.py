@@ -21,6 +21,8 @@ def blaming(action: str, module: torch.nn.Module | None = None) -> Iterator[None
         yield
     except ModelError as error:
         raise ModelError(f"cannot use the model{_place(error, module)}: {error}") from None
+    except RunError:
+        raise
     except (Exception, SystemExit) as error:
         if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
             raise RunError(f"{action} ran out of memory. Lower the axes' sizes, or free memory") from error

@@ -27,9 +27,13 @@ INCIDENTAL = frozenset({"_name_or_path", "name_or_path", "_commit_hash", "_origi
 
 
 class Fingerprint:
-    """`folder` is left out of every path, so that moving the model changes nothing."""
+    """`folder` is left out of every path, so that moving the model changes nothing.
 
-    def __init__(self, folder: Path) -> None:
+    `marks` stand for the tensors of those identities, which are then not read.
+    """
+
+    def __init__(self, folder: Path, marks: Mapping[Hashable, object]) -> None:
+        self._marks = marks
         self._folders = (str(folder.resolve()), str(folder.absolute()))
         # Each object is kept beside its number, since the id of a freed one is used again.
         self._seen: dict[Hashable, tuple[int, object]] = {}
@@ -42,7 +46,9 @@ class Fingerprint:
         if isinstance(value, torch.dtype | torch.device | np.dtype | slice):
             return str(value)
         if isinstance(value, set | frozenset):
-            return sorted(hash_json(Fingerprint(Path(self._folders[1])).of(item, 2)) for item in value)
+            return sorted(
+                hash_json(Fingerprint(Path(self._folders[1]), self._marks).of(item, 2)) for item in value
+            )
         if isinstance(value, tuple):
             return [self.of(item, depth) for item in value]
         is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
@@ -50,6 +56,8 @@ class Fingerprint:
         if mark in self._seen:
             return ["as", self._seen[mark][0]]
         self._seen[mark] = len(self._seen), value
+        if is_dense and mark in self._marks:
+            return self._marks[mark]
         return self._of_object(value, MAX_DEPTH if isinstance(value, torch.nn.Module) else depth - 1)
 
     def _of_object(self, value: Any, depth: int) -> Any:

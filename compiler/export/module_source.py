@@ -27,6 +27,8 @@ from tensorsmith.compiler.export.fingerprint import Fingerprint, hash_tensor
 from tensorsmith.compiler.export.quiet import quiet
 from tensorsmith.compiler.export.source import Mix, Source
 from tensorsmith.compiler.export.state import identity, make_float32, registered
+from tensorsmith.compiler.export.tables.backing import Backing
+from tensorsmith.compiler.export.tables.stored import StoredTables
 from tensorsmith.compiler.trial import trial_engine
 from tensorsmith.errors import ModelError
 from tensorsmith.graph import files
@@ -39,6 +41,8 @@ from tensorsmith.version import VERSION
 
 GRAPH = "model.onnx"
 BOUNDS = "bounds.json"
+LEFT_OUT = "tables.json"
+"""The weights that the graph has no copy of, since they are read from the source's own file."""
 
 
 class ModuleSource(Source):
@@ -54,29 +58,38 @@ class ModuleSource(Source):
         self.default_axes = {}
         self.versions = {"torch": version("torch")}
         self._caller: Caller | None = None
+        self._tables = StoredTables()
 
     def context(self) -> AbstractContextManager[None]:
         """What must be in place whenever the module's code runs."""
         return nullcontext()
 
     def adopt(
-        self, module: torch.nn.Module, specs: Sequence[TensorSpec], limits: Mapping[str, Limits]
+        self,
+        module: torch.nn.Module,
+        specs: Sequence[TensorSpec],
+        limits: Mapping[str, Limits],
+        backings: Sequence[Backing] = (),
     ) -> None:
-        with self._running(threads=1), blaming("eval()", module):
+        """`backings` are the files that the module's tensors may be mapped from."""
+        found = self._tables.adopt(module, backings)
+        with self._running(threads=1), self._tables.watching(), blaming("eval()", module):
             module.eval()
             # A module may override train() so as to stay in training mode.
             for child in module.modules():
                 child.training = False
-        if found := make_float32(module):
+        if found := found | make_float32(module):
             self.notes.append(f"The model's {' and '.join(sorted(found))} weights are computed in float32.")
         self._specs, self._limits = tuple(specs), limits
         self._caller = Caller(module, [spec.name for spec in specs], widen=bool(found))
         # One thread, since the order of a sum, and so the key, would depend on their number.
-        with self._running(threads=1):
+        with self._running(threads=1), self._tables.watching():
             if self.merged:
                 self._merge(self.merged)
             self._example = find_example(self._caller, specs, limits)
         self.working_sizes = self._example.sizes
+        self.notes += self._tables.settle()
+        self.reads_tables = self._tables.any
 
     def _merge(self, adapter: AdapterFiles) -> None:
         from tensorsmith.compiler.export.lora.merging import merge
@@ -108,7 +121,7 @@ class ModuleSource(Source):
                 },
                 "files": contents,
                 "adapter": self.merged and list(self.merged.hashes.values()),
-                "module": Fingerprint(folder).of(self._open().model),
+                "module": Fingerprint(folder, self._tables.marks()).of(self._open().model),
                 "outputs": [[name, hash_tensor(each)] for name, each in self._example.outputs.items()],
             }
         )
@@ -121,7 +134,12 @@ class ModuleSource(Source):
         self.bounds = {axis: (low, high) for axis, (low, high) in stored.items()}
         for axis, (low, high) in self.bounds.items():
             self._check_bounds(axis, low, high)
-        return files.load(folder / GRAPH)
+        return self._load(folder)
+
+    def _load(self, folder: Path) -> ir.Model:
+        model = files.load(folder / GRAPH)
+        self._tables.put_back(model, json.loads((folder / LEFT_OUT).read_text()))
+        return model
 
     def run(self, batch: Batch) -> Batch:
         with self.runner() as run:
@@ -129,12 +147,12 @@ class ModuleSource(Source):
 
     @contextmanager
     def runner(self) -> Iterator[Callable[[Batch], Batch]]:
-        with self._running(usable_cpus()), torch.inference_mode():
+        with self._running(usable_cpus()), self._tables.watching(), torch.inference_mode():
             yield self._call
 
     @contextmanager
     def with_adapters(self, adapters: Sequence[AdapterFiles]) -> Iterator[Mix]:
-        with self._running(usable_cpus()):
+        with self._running(usable_cpus()), self._tables.watching():
             from tensorsmith.compiler.export.lora.mixing import holding
 
             self.versions["peft"] = version("peft")
@@ -154,7 +172,8 @@ class ModuleSource(Source):
                 tables += getattr(model, getter)().parameters()
         named = registered(model)
         found = {identity(each): each for each in tables}
-        hashes = {key: fingerprints(each.numpy(force=True)) for key, each in found.items()}
+        with self._tables.watching():
+            hashes = {key: fingerprints(each.numpy(force=True)) for key, each in found.items()}
         return {name: hashes[identity(each)] for name, each in named.items() if identity(each) in hashes}
 
     def _call(self, batch: Batch) -> Batch:
@@ -165,7 +184,7 @@ class ModuleSource(Source):
             return {name: each.numpy(force=True).copy() for name, each in caller(inputs).items()}
 
     def close(self) -> None:
-        self._caller = None
+        self._caller, self._tables = None, StoredTables()
         release_memory()
 
     def _open(self) -> Caller:
@@ -189,6 +208,7 @@ class ModuleSource(Source):
     def _write(self, folder: Path) -> None:
         with self.progress.stage("Export"), self._running(usable_cpus()):
             model, ranges = self._trace()
+        (folder / LEFT_OUT).write_text(json.dumps(self._tables.leave_out(model)))
         with self.progress.stage("Store the weights", files.weight_bytes(model)) as advance:
             files.save(model, folder / GRAPH, advance)
         bounds = confirm_bounds(
@@ -196,7 +216,7 @@ class ModuleSource(Source):
             self._specs,
             self._example,
             self.run,
-            lambda: trial_engine(files.load(folder / GRAPH), folder),
+            lambda: trial_engine(self._load(folder), folder),
         )
         (folder / BOUNDS).write_text(json.dumps(bounds))
 
@@ -209,7 +229,8 @@ class ModuleSource(Source):
         if freed := {axis: Limits(opt=each.max) for axis, each in self._limits.items() if each.fixed}:
             with suppress(ModelError):
                 limits = {**self._limits, **freed}
-                example = find_example(caller, self._specs, limits)
+                with self._tables.watching():
+                    example = find_example(caller, self._specs, limits)
                 if example.calls == self._example.calls:
                     return trace(caller, self._specs, limits, example)
         return trace(caller, self._specs, self._limits, self._example)

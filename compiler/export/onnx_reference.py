@@ -14,8 +14,11 @@ import onnxruntime
 from tensorsmith.compiler.adapters.files import AdapterFiles
 from tensorsmith.compiler.export.lora.onnx_weights import SHARES, add_updates
 from tensorsmith.compiler.export.onnx_cleaning import open_model
+from tensorsmith.compiler.out_of_core import gathered_weights, large
+from tensorsmith.compiler.out_of_core.mappings import bounded, evict
 from tensorsmith.errors import ModelError
-from tensorsmith.graph.checking import skeleton
+from tensorsmith.graph.builder import Builder, replace
+from tensorsmith.graph.checking import prune, skeleton
 from tensorsmith.graph.fences import fence
 from tensorsmith.graph.files import weight_bytes
 from tensorsmith.graph.tensors import FileTensor
@@ -37,6 +40,11 @@ class Reference:
         model = open_model(path)
         if adapters:
             add_updates(model, adapters)
+        _cast_after_gathering(model)
+        stored = [each for each in gathered_weights(model).values() if isinstance(each, FileTensor)]
+        self.tables = [stored[index] for index in large(dict(enumerate(each.nbytes for each in stored)))]
+        """Those whose pages are kept from piling up."""
+        evict(self.tables)
         fence(model)
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4
@@ -78,7 +86,8 @@ class Reference:
     def run(self, batch: Batch, shares: Sequence[float] = ()) -> Batch:
         feed = {**batch, SHARES: np.array(shares, np.float32)} if shares else batch
         try:
-            results = self._session.run(self._outputs, feed)
+            with bounded(self.tables):
+                results = self._session.run(self._outputs, feed)
         except Exception as error:
             shapes = ", ".join(f"{name} {list(np.shape(array))}" for name, array in batch.items())
             raise ModelError(
@@ -103,6 +112,24 @@ def check_kernels(model: ir.Model) -> None:
                 f"{onnxruntime.__version__} lacks an operator: {_reason(error)}. "
                 "Move that step out of the model, or write it with other operators"
             ) from None
+
+
+def _cast_after_gathering(model: ir.Model) -> None:
+    """The rows are the same, and a large table is not converted whole."""
+    casts = {
+        node: weight.const_value.nbytes
+        for node in model.graph
+        if node.op_type == "Cast" and (weight := node.inputs[0]) and weight.const_value is not None
+    }
+    for cast in large(casts):
+        for gather, position in tuple(cast.outputs[0].uses()):
+            if (gather.op_type, position) == ("Gather", 0):
+                build = Builder.before(gather)
+                rows = build.Gather(
+                    cast.inputs[0], gather.inputs[1], axis=gather.attributes.get_int("axis", 0)
+                )
+                replace(gather.outputs[0], build.Cast(rows, to=cast.attributes["to"].as_int()))
+        prune(model)
 
 
 def _is_huge(model: ir.Model) -> bool:

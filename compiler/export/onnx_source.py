@@ -20,7 +20,9 @@ from tensorsmith.compiler.recipe import RecipeFile
 from tensorsmith.errors import ModelError, RecipeError
 from tensorsmith.graph import files
 from tensorsmith.graph.checking import check, infer_shapes, prune
-from tensorsmith.hashing import hash_file, hash_json
+from tensorsmith.graph.tensors import FileTensor, Watched, dims
+from tensorsmith.hashing import hash_files, hash_json
+from tensorsmith.progress import Progress
 from tensorsmith.signature import Batch
 from tensorsmith.version import VERSION
 
@@ -28,7 +30,7 @@ from tensorsmith.version import VERSION
 class OnnxSource(Source):
     framework = "ONNX Runtime"
 
-    def __init__(self, file: RecipeFile) -> None:
+    def __init__(self, file: RecipeFile, progress: Progress) -> None:
         self._path = file.resolve(file.recipe.model.onnx or "")
         if not self._path.is_file():
             problem = "is a folder" if self._path.is_dir() else "does not exist"
@@ -37,7 +39,8 @@ class OnnxSource(Source):
                 key=("model", "onnx"),
             )
         paths = (self._path, *files.data_files(self._path))
-        digests = [hash_file(path) for path in paths]
+        self._watched = {path: Watched(path) for path in paths}
+        digests = list(hash_files(paths, progress).values())
         self.hashes = dict(zip(map(file.portable, paths), digests, strict=True))
         self._merged = find_merged(file)
         if self._merged:
@@ -51,9 +54,15 @@ class OnnxSource(Source):
 
     def export(self) -> ir.Model:
         model = open_model(self._path)
+        for value in model.graph.initializers.values():
+            if isinstance(tensor := value.const_value, FileTensor):
+                watched = self._watched.get(tensor.path)
+                value.const_value = FileTensor(
+                    tensor.path, tensor.offset, tensor.dtype, dims(tensor), watched
+                )
         merged = self._merged.merged_notes(merge_update(model, self._merged)) if self._merged else []
         reference = Reference(self._path)
-        types = reference.output_types()
+        types, self.reads_tables = reference.output_types(), bool(reference.tables)
         for value in model.graph.outputs:
             if value.name in types:
                 value.type = ir.TensorType(types[value.name])

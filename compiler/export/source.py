@@ -54,6 +54,8 @@ class Source(abc.ABC):
     """Sizes of the axes at which the model is known to run."""
     notes: list[str]
     """What the user should know about how the model was read, such as a cast from bf16."""
+    reads_tables: bool = False
+    """After `export`, whether `run` reads large tables from their files, so that its time is not the framework's."""
     preprocessing: Preprocessing = Preprocessing()
     decoder: DecoderRecord | None = None
     """Set for a language model. `export` then gives its step without a pool, as `tensorsmith.decoder` describes,

@@ -90,8 +90,12 @@ def type_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def as_rows(tensor: torch.Tensor, dtype: ir.DataType) -> RowTensor:
-    def rows(start: int, stop: int) -> Array:
-        return tensor.detach()[start:stop].numpy(force=True)
+class ModuleTensor(RowTensor):
+    """One of a module's own, which `identity` tells."""
 
-    return RowTensor(rows, dtype, tuple(tensor.shape))
+    def __init__(self, tensor: torch.Tensor, dtype: ir.DataType) -> None:
+        def rows(start: int, stop: int) -> Array:
+            return tensor.detach()[start:stop].numpy(force=True)
+
+        super().__init__(rows, dtype, tuple(tensor.shape))
+        self.identity = identity(tensor)

@@ -13,7 +13,7 @@ from onnx_ir.passes.common import IdentityEliminationPass, InlinePass, NameFixPa
 
 from tensorsmith.compiler.export.calling import inner_path
 from tensorsmith.compiler.export.lookups import write_lookups
-from tensorsmith.compiler.export.state import as_rows, identity, registered, tied_names
+from tensorsmith.compiler.export.state import ModuleTensor, identity, registered, tied_names
 from tensorsmith.dialect import DOMAIN, VERSION
 from tensorsmith.graph.builder import ALIASES, HOLDERS, MODULE, UNUSED, Builder, required
 from tensorsmith.graph.checking import SMALL_ELEMENTS, infer_shapes, prune
@@ -97,7 +97,7 @@ def _bind_weights(graph: ir.Graph, module: torch.nn.Module) -> dict[ir.Value, st
             value.metadata_props[ALIASES] = json.dumps(aliases)
             value.metadata_props[HOLDERS] = json.dumps(_holders(modules, aliases))
         small = raw.numel() <= SMALL_ELEMENTS
-        value.const_value = ir.Tensor(tensor.numpy().copy()) if small else as_rows(raw, tensor.dtype)
+        value.const_value = ir.Tensor(tensor.numpy().copy()) if small else ModuleTensor(raw, tensor.dtype)
     return names
 
 

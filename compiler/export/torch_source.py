@@ -6,7 +6,7 @@ import difflib
 import inspect
 import random
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +18,8 @@ from tensorsmith.compiler.export.failures import blaming
 from tensorsmith.compiler.export.module_source import ModuleSource
 from tensorsmith.compiler.export.quiet import quiet
 from tensorsmith.compiler.export.state import all_tensors
+from tensorsmith.compiler.export.tables.backing import Backing, mapping
+from tensorsmith.compiler.export.tables.building import OnDisk, Unbuilt
 from tensorsmith.compiler.export.user_code import UserCode
 from tensorsmith.compiler.export.weights import (
     assign_weights,
@@ -27,7 +29,7 @@ from tensorsmith.compiler.export.weights import (
 )
 from tensorsmith.compiler.recipe import Recipe, RecipeFile
 from tensorsmith.errors import ModelError, RecipeError
-from tensorsmith.hashing import hash_file
+from tensorsmith.hashing import hash_files
 from tensorsmith.progress import Progress
 from tensorsmith.signature import TensorSpec
 
@@ -45,15 +47,15 @@ class TorchSource(ModuleSource):
         )
         self._code = UserCode(self._path.parent)
         with self._code.recording():
-            module = self._build() if weights is None else self._build_with(weights)
+            module, backings = self._build_on_disk() if weights is None else self._build_with(weights)
             specs, limits = self.interface(module, recipe)
             if devices := {tensor.device.type for tensor in all_tensors(module)} - {"cpu"}:
                 raise ModelError(
                     f"{self._function}() left tensors on the {min(devices)} device. Build the model on the CPU"
                 )
-            self.adopt(module, specs, limits)
+            self.adopt(module, specs, limits, backings)
         read = self._code.files({kind for child in module.modules() for kind in type(child).__mro__})
-        hashes = {path: hash_file(path) for path in sorted(read | {self._path, weights or self._path})}
+        hashes = hash_files(sorted(read | {self._path, weights or self._path}), progress)
         self.hashes = {file.portable(path): digest for path, digest in hashes.items()}
         self.hashes |= self.merged.hashes if self.merged else {}
         self.seal(file.folder, [self._function, sorted(hashes.values())])
@@ -73,22 +75,26 @@ class TorchSource(ModuleSource):
         self._code.forget()
         super().close()
 
-    def _build_with(self, path: Path) -> torch.nn.Module:
-        with quiet():
+    def _build_with(self, path: Path) -> tuple[torch.nn.Module, list[Backing]]:
+        with quiet(), mapping(path) as backings:
             weights = read_weights(path)
         with suppress(ModelError):
-            module = self._build(empty=True)
+            module = self._build(unbuilt := Unbuilt())
             with self.context(), blaming(f"loading {path.name}", module):
-                assign_weights(module, weights, path)
-            return module
+                assign_weights(module, weights, path, backings)
+            if not unbuilt.left_over():
+                return module, backings
         self._code.forget()
-        module = self._build()
+        module, scratch = self._build_on_disk()
         with self.context(), blaming(f"loading {path.name}", module):
-            assign_weights(module, weights, path)
-        return module
+            assign_weights(module, weights, path, backings)
+        return module, backings + scratch
 
-    def _build(self, *, empty: bool = False) -> torch.nn.Module:
-        """With `empty`, parameters get no memory, and it is a `ModelError` if that shows anywhere else."""
+    def _build_on_disk(self) -> tuple[torch.nn.Module, list[Backing]]:
+        return self._build(on_disk := OnDisk()), on_disk.backings()
+
+    def _build(self, place: Unbuilt | OnDisk) -> torch.nn.Module:
+        """If `Unbuilt`, parameters get no memory, and it is a `ModelError` if that shows anywhere else."""
         with quiet(), self.context(), _seeded():
             with blaming(f"importing {self._path.name}"):
                 names = vars(self._code.load(self._path))
@@ -99,7 +105,9 @@ class TorchSource(ModuleSource):
                     "Name one that takes no arguments and returns an nn.Module",
                     key=KEY,
                 )
-            with blaming(f"{self._function}()"), empty_parameters() if empty else nullcontext():
+            with blaming(f"{self._function}()"), ExitStack() as stack:
+                for each in (empty_parameters(), place) if isinstance(place, Unbuilt) else [place.building()]:
+                    stack.enter_context(each)
                 module = function()
             if not isinstance(module, torch.nn.Module):
                 raise ModelError(
@@ -111,7 +119,9 @@ class TorchSource(ModuleSource):
             drew = not torch.equal(
                 torch.get_rng_state(), torch.Generator().manual_seed(torch.initial_seed()).get_state()
             )
-            if empty and any(drew or tensor.is_meta for tensor in unsaved_tensors(inner)):
+            if isinstance(place, Unbuilt) and any(
+                drew or place.drew or tensor.is_meta for tensor in unsaved_tensors(inner)
+            ):
                 raise ModelError("the model has tensors that depend on its parameters' initial values")
         return inner
 

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import pickle
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 import torch
 from safetensors.torch import load_file
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from tensorsmith.compiler.export.state import all_tensors, identity, registered, tied_names, type_name
+from tensorsmith.compiler.export.tables.backing import Backing
 from tensorsmith.errors import ModelError
+from tensorsmith.graph.tensors import chunks
 
 WRAPPERS = ("state_dict", "model_state_dict", "model")
 LISTED = 12
@@ -61,7 +64,9 @@ def unsaved_tensors(module: torch.nn.Module) -> list[torch.Tensor]:
     return [tensor for tensor in all_tensors(module) if id(tensor) not in saved]
 
 
-def assign_weights(module: torch.nn.Module, weights: Mapping[str, torch.Tensor], path: Path) -> None:
+def assign_weights(
+    module: torch.nn.Module, weights: Mapping[str, torch.Tensor], path: Path, backings: Sequence[Backing]
+) -> None:
     state = module.state_dict(keep_vars=True)
     own = {name: tensor for name, tensor in registered(module).items() if name in state}
     if lazy := [name for name, tensor in own.items() if torch.nn.parameter.is_lazy(tensor)]:
@@ -86,9 +91,7 @@ def assign_weights(module: torch.nn.Module, weights: Mapping[str, torch.Tensor],
     for names in groups:
         first, *others = (name for name in names if name in weights)
         for name in others:
-            if identity(weights[name]) != identity(weights[first]) and not torch.equal(
-                weights[name], weights[first]
-            ):
+            if not _equal(weights[name], weights[first], backings):
                 raise ModelError(
                     f"{path} has different values for {first} and {name}, which the model ties. "
                     "Untie them in the model, or save the tied model's weights"
@@ -106,6 +109,15 @@ def listing(names: Iterable[str]) -> str:
     ordered = sorted(map(str, names))
     more = f" and {len(ordered) - LISTED} more" if len(ordered) > LISTED else ""
     return ", ".join(ordered[:LISTED]) + more
+
+
+def _equal(first: torch.Tensor, second: torch.Tensor, backings: Sequence[Backing]) -> bool:
+    if identity(first) == identity(second):
+        return True
+    stored = [file for each in (first, second) for backing in backings if (file := backing.locate(each))]
+    if len(stored) == 2:
+        return all(map(np.array_equal, chunks(stored[0]), chunks(stored[1])))
+    return torch.equal(first, second)
 
 
 def _become(tensor: torch.Tensor, value: torch.Tensor) -> None:

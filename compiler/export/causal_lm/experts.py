@@ -14,7 +14,7 @@ import torch
 from torch.nn import functional
 
 from tensorsmith.compiler.export.causal_lm.observation import close
-from tensorsmith.compiler.export.state import as_rows
+from tensorsmith.compiler.export.state import ModuleTensor
 from tensorsmith.dialect import experts
 from tensorsmith.dialect.experts import Experts, Gating, Stack
 from tensorsmith.errors import ModelError
@@ -106,7 +106,7 @@ def write_experts(model: ir.Model, mixtures: Mapping[str, Mixture]) -> None:
 
     def stack(name: str, matrices: torch.Tensor) -> Stack:
         if name not in model.graph.initializers:
-            build.weight(name, as_rows(matrices.flatten(0, 1), ir.DataType.FLOAT)).name = name
+            build.weight(name, ModuleTensor(matrices.flatten(0, 1), ir.DataType.FLOAT)).name = name
         return Stack(model.graph.initializers[name])
 
     for node in tuple(model.graph):
