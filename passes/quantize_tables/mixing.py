@@ -9,9 +9,9 @@ import onnx_ir as ir
 
 from tensorsmith.dialect.embedding_bag import Lookup
 from tensorsmith.dialect.table_formats import ROW_FORMATS, TableFormat, row_bytes
-from tensorsmith.dialect.table_order import TaggedTensor, take_rows
+from tensorsmith.dialect.table_order import TaggedTensor
 from tensorsmith.graph.builder import Builder, tensor_of
-from tensorsmith.graph.tensors import CHUNK_ELEMENTS, RowTensor, dims, map_rows, read_rows
+from tensorsmith.graph.tensors import CHUNK_ELEMENTS, RowTensor, dims, map_rows, read_rows, take_rows
 from tensorsmith.passes.place_tables.use import Use
 from tensorsmith.passes.quantize_tables.by_use import Demand, Mix
 from tensorsmith.passes.quantize_tables.rows import encode
@@ -51,7 +51,7 @@ class MixedTable:
         narrow = map_rows(source, lambda rows: _as_bytes(rows, mix.floor), ir.DataType.UINT8, narrow_row)
         wide = RowTensor(self._encode_wide, ir.DataType.UINT8, (len(mix.ids), self._width))
         self._narrow, self._wide = ir.Value(const_value=narrow), ir.Value(const_value=wide)
-        self.tensor = TaggedTensor(self._rows, self._tags, (rows, self._width))
+        self.tensor = TaggedTensor(self._rows, self._take, self._tags, (rows, self._width))
 
     def offer_parts(self, build: Builder) -> None:
         """Makes the compact parts weights that no node reads, so that a spill writes them and not `tensor`."""
@@ -65,12 +65,23 @@ class MixedTable:
         return tags
 
     def _rows(self, start: int, stop: int) -> Array:
-        narrow = read_rows(tensor_of(self._narrow), start, stop)
-        rows = np.zeros((stop - start, self._width), np.uint8)
-        rows[:, 0], rows[:, 1 : 1 + narrow.shape[1]] = ROW_FORMATS.index(self.mix.floor), narrow
+        rows = self._padded(read_rows(tensor_of(self._narrow), start, stop))
         first, end = np.searchsorted(self.mix.ids, [start, stop]).tolist()
         if first < end:
             rows[self.mix.ids[first:end] - start] = read_rows(tensor_of(self._wide), first, end)
+        return rows
+
+    def _take(self, ids: Array) -> Array:
+        places = np.searchsorted(self.mix.ids, ids)
+        wide = places < np.searchsorted(self.mix.ids, ids, side="right")
+        rows = np.empty((len(ids), self._width), np.uint8)
+        rows[wide] = take_rows(tensor_of(self._wide), places[wide])
+        rows[~wide] = self._padded(take_rows(tensor_of(self._narrow), ids[~wide]))
+        return rows
+
+    def _padded(self, narrow: Array) -> Array:
+        rows = np.zeros((len(narrow), self._width), np.uint8)
+        rows[:, 0], rows[:, 1 : 1 + narrow.shape[1]] = ROW_FORMATS.index(self.mix.floor), narrow
         return rows
 
     def _encode_wide(self, first: int, end: int) -> Array:

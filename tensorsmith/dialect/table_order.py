@@ -12,52 +12,34 @@ import numpy as np
 import onnx_ir as ir
 
 from tensorsmith.dialect.table_layout import PlacedTensor
-from tensorsmith.graph.tensors import CHUNK_ELEMENTS, RowTensor, dims, read_rows
+from tensorsmith.graph.tensors import CHUNK_ELEMENTS, RowTensor, dims, read_rows, take_rows
 from tensorsmith.signature import Array
 
 BAND_ROWS = 1 << 14
 """Only one count is kept for each tag in this many rows. Positions within a band are worked out again."""
-GAP_ELEMENTS = 1 << 14
-"""Reading past this many unwanted elements costs less than starting another read."""
 
 
 class TaggedTensor(RowTensor):
     """`by_use` rows whose tags are known without encoding them."""
 
     def __init__(
-        self, rows: Callable[[int, int], Array], tags: Callable[[int, int], Array], shape: tuple[int, int]
+        self,
+        rows: Callable[[int, int], Array],
+        take: Callable[[Array], Array],
+        tags: Callable[[int, int], Array],
+        shape: tuple[int, int],
     ) -> None:
-        super().__init__(rows, ir.DataType.UINT8, shape)
+        super().__init__(rows, ir.DataType.UINT8, shape, take=take)
         self.tags = tags
 
 
-def read_tags(table: ir.TensorProtocol, start: int, stop: int) -> Array:
+def _read_tags(table: ir.TensorProtocol, start: int, stop: int) -> Array:
     """Of rows `start:stop` of a `by_use` table."""
-    if isinstance(table, PlacedTensor):
-        return read_tags(table.source, start, stop)
     if isinstance(table, TaggedTensor):
         return table.tags(start, stop)
-    step = _rows_in_chunk(table)
+    step = max(1, CHUNK_ELEMENTS // dims(table)[1])
     runs = [read_rows(table, at, min(at + step, stop))[:, 0].copy() for at in range(start, stop, step)]
     return np.concatenate([np.empty(0, np.uint8), *runs])
-
-
-def take_rows(table: ir.TensorProtocol, ids: Array) -> Array:
-    """Any rows of a matrix. Those that lie close together share a read, which never exceeds a chunk."""
-    width = dims(table)[1]
-    taken = np.empty((len(ids), width), table.dtype.numpy())
-    places = np.argsort(ids)
-    ascending = ids[places].astype(np.int64)
-    apart = (np.diff(ascending) * width > GAP_ELEMENTS) | (np.diff(ascending // _rows_in_chunk(table)) > 0)
-    ends = [*(np.flatnonzero(apart) + 1).tolist(), len(ids)] if len(ids) else []
-    for first, end in zip([0, *ends], ends, strict=False):
-        low, high = int(ascending[first]), int(ascending[end - 1])
-        taken[places[first:end]] = read_rows(table, low, high + 1)[ascending[first:end] - low]
-    return taken
-
-
-def _rows_in_chunk(table: ir.TensorProtocol) -> int:
-    return max(1, CHUNK_ELEMENTS // max(1, dims(table)[1]))
 
 
 class Arrangement:
@@ -65,7 +47,8 @@ class Arrangement:
 
     def __init__(self, table: ir.TensorProtocol, kinds: int) -> None:
         """With one kind of row, `table` has no tags."""
-        self._table, self._kinds, self._count = table, kinds, dims(table)[0]
+        self._kinds, self._count = kinds, dims(table)[0]
+        self._table = table.source if isinstance(table, PlacedTensor) else table
         self._order = table.layout.order if isinstance(table, PlacedTensor) else np.empty(0, np.int64)
         self._places = np.argsort(self._order)
         self._ascending = self._order[self._places].astype(np.int64, copy=False)
@@ -100,7 +83,7 @@ class Arrangement:
     def _band(self, band: int) -> tuple[Array, Array, Array]:
         """Its tags, those of its rows that the order names, and their places in the order."""
         start, stop = band * BAND_ROWS, min((band + 1) * BAND_ROWS, self._count)
-        tags = read_tags(self._table, start, stop) if self._kinds > 1 else np.zeros(stop - start, np.uint8)
+        tags = _read_tags(self._table, start, stop) if self._kinds > 1 else np.zeros(stop - start, np.uint8)
         first, end = np.searchsorted(self._ascending, [start, stop])
         return tags, self._ascending[first:end] - start, self._places[first:end]
 

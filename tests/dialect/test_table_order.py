@@ -10,7 +10,6 @@ from tensorsmith.dialect.table_formats import ROW_FORMATS, row_bytes
 from tensorsmith.dialect.table_layout import Layout, PlacedTensor
 from tensorsmith.dialect.table_order import Arrangement
 from tensorsmith.errors import InputError
-from tensorsmith.graph.tensors import RowTensor
 from tests.graphs import Sketch, run_standard
 from tests.lowerings import compile_for_gpu, lowered, runner
 from tests.mixed_tables import encoded, mixed_table
@@ -104,19 +103,9 @@ def test_any_run_of_a_part_or_of_the_map_agrees_with_the_whole():
         np.testing.assert_array_equal(np.concatenate(pieces), whole)
 
 
-def test_rows_far_apart_are_read_apart():
-
-    def rows(start, stop):
-        assert stop - start < 10_000
-        return np.arange(start, stop)[:, None].repeat(4, 1)
-
-    ids = np.array([5 << 30, 3, (5 << 30) + 2, 1 << 20])
-    taken = table_order.take_rows(RowTensor(rows, ir.DataType.INT64, (6 << 30, 4)), ids)
-    np.testing.assert_array_equal(taken[:, 0], ids)
-
-
-def test_tensorrt_builds_it():
-    stored, values = mixed_table(ROWS, DIM)
-    model = lowered(lookup_model(stored, "by_use", ORDER), "fp16").model
-    np.testing.assert_allclose(runner(model)(EVERY_ID)["y"], values[::-1], atol=5e-3)
-    compile_for_gpu(model)
+def test_tensorrt_keeps_it_compact():
+    stored, values = mixed_table(8000, 64, ("fp16", "int8", "int4", "int2"))
+    model = lowered(lookup_model(stored, "by_use", ORDER, dim=64), "fp16").model
+    np.testing.assert_allclose(runner(model)(EVERY_ID)["y"], values[EVERY_ID["ids"]], atol=5e-3)
+    rows = sum(row_bytes(ROW_FORMATS[tag], 64) for tag in stored[:, 0])
+    assert compile_for_gpu(model).weight_bytes < 1.1 * (rows + 4 * len(stored))

@@ -11,7 +11,7 @@ from tensorsmith.dialect.table_formats import ROW_FORMATS
 from tensorsmith.dialect.table_layout import Layout, PlacedTensor
 from tensorsmith.errors import RecipeError
 from tensorsmith.graph import files
-from tensorsmith.graph.tensors import RowTensor
+from tensorsmith.graph.tensors import RowTensor, take_rows
 from tensorsmith.passes.place_tables.use import Bags, Use
 from tensorsmith.passes.quantize_tables import QuantizeTables, TablePlan
 from tensorsmith.passes.quantize_tables.by_use import Demand, choose_mixes
@@ -150,6 +150,8 @@ def test_the_spill_is_compact_and_blame_reuses_it(tmp_path):
     expected = stored(model)["a"].numpy()
     files.spill(model, tmp_path / "spilled")
     assert (tmp_path / "spilled").stat().st_size < expected.nbytes / 3
+    ids = np.random.default_rng(0).integers(0, 6000, 900)
+    np.testing.assert_array_equal(take_rows(stored(model)["a"], ids), expected[ids])
     reads.clear()
     alone = narrowing.restricted(["a"])(model_of(tables)).model
     np.testing.assert_array_equal(stored(alone)["a"].numpy(), expected)
