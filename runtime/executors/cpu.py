@@ -6,6 +6,7 @@ import ctypes
 import os
 import re
 import weakref
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from tensorsmith.runtime.adapters.slots import Slots
 from tensorsmith.runtime.executors.base import Pins
 from tensorsmith.runtime.executors.steps import BoundSteps
 from tensorsmith.runtime.tables.huge_pages import read_into_huge_pages
+from tensorsmith.runtime.tables.store import OpenTables, file_error
 from tensorsmith.runtime.threads import usable_cpus
 from tensorsmith.signature import Batch
 
@@ -39,9 +41,19 @@ class CpuExecutor:
     """Takes batches that are already checked. Safe to call from many threads."""
 
     def __init__(
-        self, folder: Path, target: TargetRecord, threads: int, pins: Pins = (), *, takes_turns: bool = False
+        self,
+        folder: Path,
+        target: TargetRecord,
+        threads: int,
+        pins: Pins = (),
+        *,
+        takes_turns: bool = False,
+        maps_tables: bool = False,
     ) -> None:
-        """One that `takes_turns` with other sessions leaves them the cores as soon as it is done."""
+        """One that `takes_turns` with other sessions leaves them the cores as soon as it is done.
+
+        One that `maps_tables` holds no copy of any, and leaves the hashes of their files to the caller.
+        """
         if str(folder) != str(folder).encode(errors="replace").decode():
             raise ArtifactError(
                 f"ONNX Runtime cannot open {folder}, whose path is not UTF-8. Use another folder"
@@ -66,20 +78,25 @@ class CpuExecutor:
             self.vector_path = kernels.vector_path()
             options.register_custom_ops_library(str(kernels.library_path()))
         # The session reads these arrays in place, so they live as long as it does.
-        arrays = read_into_huge_pages(folder / f"{target.model}.data", target.tables)
+        arrays = {} if maps_tables else read_into_huge_pages(folder / f"{target.model}.data", target.tables)
         self._tables = {
             name: onnxruntime.OrtValue.ortvalue_from_numpy(array) for name, array in arrays.items()
         }
         for name, table in self._tables.items():
             options.add_initializer(name, table)
+        beside = (folder / target.model).parent
+        self._stored = (
+            OpenTables(beside, target.table_files, mapped=maps_tables) if target.table_files else None
+        )
         try:
-            self.session = onnxruntime.InferenceSession(
-                str(folder / target.model),
-                options,
-                providers=["CPUExecutionProvider"],
-                enable_fallback=False,
-                disabled_optimizers=[] if target.fold_constants else ["ConstantFolding"],
-            )
+            with self._stored.offered() if self._stored else nullcontext():
+                self.session = onnxruntime.InferenceSession(
+                    str(folder / target.model),
+                    options,
+                    providers=["CPUExecutionProvider"],
+                    enable_fallback=False,
+                    disabled_optimizers=[] if target.fold_constants else ["ConstantFolding"],
+                )
         except Exception as error:  # ONNX Runtime's errors have no common base.
             raise RunError(
                 f"ONNX Runtime {onnxruntime.__version__} cannot load {target.model}, which needs the operator "
@@ -103,7 +120,7 @@ class CpuExecutor:
         try:
             self.session.run_with_iobinding(binding)
         except RuntimeError as error:
-            raise RunError(f"the engine failed in a step: {error}") from error
+            raise file_error(str(error)) or RunError(f"the engine failed in a step: {error}") from error
 
     def share(self, slots: Slots) -> None:
         """The session reads them in place."""
@@ -112,12 +129,12 @@ class CpuExecutor:
         return BoundSteps(self, pool, vocabulary, slots)
 
     def stats(self) -> dict[str, Any]:
-        return {"vector_path": self.vector_path}
+        return {"vector_path": self.vector_path} | ({"tables": self._stored.stats()} if self._stored else {})
 
     def close(self) -> None:
         """Frees the weights now, for an owner that knows that no call is in flight."""
         self._release()
-        del self.session, self._run, self._tables
+        del self.session, self._run, self._tables, self._stored
 
 
 def _keep_if_inherited(session: onnxruntime.InferenceSession, owner: int) -> None:
@@ -129,6 +146,8 @@ def _keep_if_inherited(session: onnxruntime.InferenceSession, owner: int) -> Non
 def _explain(message: str, batch: Batch) -> Exception:
     if kernels.INPUT_ERROR_PREFIX in message:
         return InputError(message.partition(kernels.INPUT_ERROR_PREFIX)[2].strip())
+    if error := file_error(message):
+        return error
     shapes = ", ".join(
         f"{name} {list(array.shape)}"
         for name, array in batch.items()

@@ -10,6 +10,8 @@ from tensorsmith.errors import TensorsmithError
 
 INPUT_ERROR_PREFIX = "tensorsmith input: "
 """In an error from ONNX Runtime, what follows this is a kernel's message about the caller's input."""
+ARTIFACT_ERROR_PREFIX = "tensorsmith artifact: "
+"""What follows this names a table file, and says what is wrong with it."""
 
 
 def library_path() -> Path:

@@ -1,4 +1,6 @@
-// The library's entry points: one for ONNX Runtime, and those through which Python sees paths and ranks.
+// The library's entry points: one for ONNX Runtime, and those through which Python sees paths, tables, ranks.
+#include <cstdio>
+
 #include "attention/operator.h"
 #include "bag/operator.h"
 #include "collective/group.h"
@@ -8,6 +10,8 @@
 #include "ort/operator.h"
 #include "program/operator.h"
 #include "route/operator.h"
+#include "tables/checksum.h"
+#include "tables/shelf.h"
 #include "vector_path.h"
 
 #define TENSORSMITH_EXPORT extern "C" __attribute__((visibility("default")))
@@ -45,6 +49,31 @@ TENSORSMITH_EXPORT ort::Status* RegisterCustomOps(ort::SessionOptions* options, 
 }
 
 TENSORSMITH_EXPORT const char* tensorsmith_vector_path(size_t index) { return supported_path(index); }
+
+using Shelf = std::shared_ptr<tables::Shelf>;
+
+TENSORSMITH_EXPORT uint64_t tensorsmith_digest(const uint8_t* data, int64_t size, int64_t first_page) {
+  return tables::digest(data, size, first_page);
+}
+
+// Null if it fails, and then `problem` says why.
+TENSORSMITH_EXPORT Shelf* tensorsmith_open_tables(const tables::Source* sources, size_t count,
+                                                  int64_t staging_bytes, char* problem, size_t room) {
+  try {
+    return new Shelf(std::make_shared<tables::Shelf>(sources, count, staging_bytes));
+  } catch (const std::exception& error) {
+    std::snprintf(problem, room, "%s", error.what());
+    return nullptr;
+  }
+}
+
+TENSORSMITH_EXPORT void tensorsmith_offer_tables(const Shelf* shelf) { tables::Shelf::offer(shelf); }
+
+TENSORSMITH_EXPORT void tensorsmith_close_tables(Shelf* shelf) { delete shelf; }
+
+TENSORSMITH_EXPORT int64_t tensorsmith_table_count(const Shelf* shelf, size_t table, int counter) {
+  return (*shelf)->store(table)->counted(tables::Counter(counter));
+}
 
 using collective::Group;
 

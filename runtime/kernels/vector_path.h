@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "attention/job.h"
+#include "bag/found.h"
 #include "bag/job.h"
 #include "buffer.h"
 #include "linear/job.h"
@@ -22,6 +23,7 @@ struct Kernels {
   int64_t lanes;
   // False if an id is outside the table.
   bool (*pool_bags)(const bag::Job&, int64_t first, int64_t last);
+  void (*pool_found)(const bag::Job&, const bag::Found&, bag::Progress&);
   void (*round_rows)(const linear::Job&, int64_t first, int64_t last);
   void (*multiply_floats)(const linear::Job&, const linear::Tile&);
   void (*multiply_integers)(const linear::Job&, const linear::Tile&);

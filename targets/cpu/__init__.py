@@ -14,17 +14,15 @@ from tensorsmith.graph import files
 from tensorsmith.graph.tensors import FileTensor, dims
 from tensorsmith.progress import Advance
 from tensorsmith.targets import onnx_file
-from tensorsmith.targets.cpu import adapted, programs, towers
+from tensorsmith.targets.cpu import adapted, programs, table_files, towers
 
 
 def build(model: ir.Model, folder: Path, advance: Advance) -> TargetRecord:
     folded = adapted.fold(model)
-    if towers.suit(folded):
-        lowered = lower(folded, keep=lambda node: is_native(node) or towers.is_small_layer(node))
-        towers.join(lowered)
-    else:
-        lowered = lower(folded, keep=is_native)
-        programs.join(lowered)
+    has_towers = towers.suit(folded)
+    lowered = lower(folded, keep=lambda node: is_native(node) or (has_towers and towers.is_small_layer(node)))
+    taken = table_files.take_out(lowered)
+    (towers if has_towers else programs).join(lowered)
     record = onnx_file.write(lowered, folder, advance)
     graph = files.load(folder.parent / record.model).graph
     lookups = [lookup for node in graph if embedding_bag.matches(node) for lookup in embedding_bag.read(node)]
@@ -35,7 +33,10 @@ def build(model: ir.Model, folder: Path, advance: Advance) -> TargetRecord:
         if isinstance(tensor := table.const_value, FileTensor)
     ]
     return replace(
-        record, checked_inputs=[str(value.name) for value in graph.inputs if value in checked], tables=tables
+        record,
+        checked_inputs=[str(value.name) for value in graph.inputs if value in checked],
+        tables=tables,
+        table_files=table_files.write_all(taken, folder, advance),
     )
 
 

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from tensorsmith.adapters import AdapterRecord
-from tensorsmith.artifact import FORMAT_VERSION, MANIFEST
+from tensorsmith.artifact import FORMAT_VERSION, MANIFEST, TABLE_SUFFIX
 from tensorsmith.decoder import DecoderRecord
 from tensorsmith.errors import ArtifactError
 from tensorsmith.gpu import GpuRecord
@@ -41,6 +41,25 @@ class TableRecord:
 
 
 @dataclass(frozen=True)
+class TableFileRecord:
+    """A table in a file of its own, which lies beside the model."""
+
+    name: str
+    file: str
+    bytes: int
+    image_bytes: int
+    """The start of the file, which is read at load: the header, the map, the keys and the pinned rows."""
+    image_checksum: str
+    """The file's identity. The image holds the keys of all the other checksums."""
+    rows: int
+    pinned_rows: int
+    cached_rows: int
+    staging_bytes: int
+    resident_bytes: int
+    """All that the open table adds to a process."""
+
+
+@dataclass(frozen=True)
 class HostRecord:
     """The lookups in a GPU target's tiered tables. Each output of their graph is an input of the GPU's."""
 
@@ -67,6 +86,8 @@ class TargetRecord:
     checked_inputs: list[str] = field(default_factory=list)
     """Ids and offsets that the native kernel reads as they are and checks itself."""
     tables: list[TableRecord] = field(default_factory=list)
+    table_files: list[TableFileRecord] = field(default_factory=list)
+    """The model's lookups name them by their place in this list."""
     gpu: GpuRecord | None = None
     split: SplitRecord | None = None
     shards: list[TargetRecord] = field(default_factory=list)
@@ -85,11 +106,12 @@ class TargetRecord:
         return [each.host.graph for each in (self, *self.shards) if each.host]
 
     def models(self) -> list[str]:
-        """Every graph and plan that it names."""
+        """Every graph, plan and table file that it names."""
         plans = [plan.file for plan in self.gpu.plans] if self.gpu else []
         return [
             self.model,
             *plans,
+            *(str(PurePosixPath(self.model).with_name(table.file)) for table in self.table_files),
             *(self.host.graph.models() if self.host else ()),
             *(name for part in (*self.shards, *self.segments) for name in part.models()),
         ]
@@ -102,13 +124,16 @@ class TargetRecord:
         shards = [shard.under(folder) for shard in self.shards]
         segments = [segment.under(folder) for segment in self.segments]
         host = self.host and replace(self.host, graph=self.host.graph.under(folder))
-        return replace(self, model=f"{folder}/{self.model}", gpu=gpu, shards=shards, segments=segments, host=host)
+        return replace(
+            self, model=f"{folder}/{self.model}", gpu=gpu, shards=shards, segments=segments, host=host
+        )
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> TargetRecord:
         return replace(
             cls(**content),
             tables=[TableRecord(**table) for table in content["tables"]],
+            table_files=[TableFileRecord(**table) for table in content.get("table_files", ())],
             gpu=GpuRecord.from_json(content["gpu"]) if content.get("gpu") else None,
             split=SplitRecord.from_json(content["split"]) if content.get("split") else None,
             shards=[cls.from_json(shard) for shard in content.get("shards", ())],
@@ -162,12 +187,18 @@ class Manifest:
     def target_bytes(self, target: str) -> int:
         return sum(self.files[name].bytes for name in self.files_of(target))
 
-    def verify(self, folder: Path, names: Iterable[str]) -> None:
-        """Raises `ArtifactError` unless each of `names` is as it was written."""
+    def verify(self, folder: Path, names: Iterable[str], *, hash_tables: bool = False) -> None:
+        """Raises `ArtifactError` unless each of `names` is as it was written.
+
+        Without `hash_tables`, only the size of a table file counts. Whoever reads one checks what it reads.
+        """
         for name in names:
             path, expected = folder / name, self.files[name]
             try:
-                found = FileRecord.of(path)
+                if name.endswith(TABLE_SUFFIX) and not hash_tables:
+                    found = replace(expected, bytes=path.stat().st_size)
+                else:
+                    found = FileRecord.of(path)
             except OSError as error:
                 problem = (
                     "is missing"
@@ -177,7 +208,7 @@ class Manifest:
                 raise ArtifactError(f"{path} {problem}. {REPAIR}") from None
             if found in (expected, self.incoming.get(name)):
                 continue
-            if found.bytes < expected.bytes:
+            if found.bytes < expected.bytes or found.sha256 == expected.sha256:
                 problem = f"is cut short or altered: it has {found.bytes:,} bytes, and {expected.bytes:,} were written"
             else:
                 problem = f"was altered: its sha256 hash is {found.sha256[:12]}…, not {expected.sha256[:12]}…"

@@ -3,7 +3,8 @@
 Its inputs are each lookup's table, ids, then offsets and weights where it has them. Its integer attributes
 are lists with one entry for each lookup: `dims`, `padding`, `has_offsets`, `last_offset`, `has_weights` and
 `beside_previous`. A native kernel cannot read a list of strings, so lookup N has its own `name_N`, `format_N`,
-`pooling_N` and `source_N`. Only a lookup in a slice of a table has `first_row_N` and `total_rows_N`.
+`pooling_N` and `source_N`. Only a lookup in a slice of a table has `first_row_N` and `total_rows_N`, and only one
+in a table file has `stored_N`.
 """
 
 from __future__ import annotations
@@ -61,6 +62,8 @@ class Lookup:
     Ids and `padding` still count in the whole table. An id outside the slice counts in its bag, but its row is
     zeros, or minus infinity for `max`. So the slices' results add up to the whole's, or have it as their maximum.
     """
+    stored: int | None = None
+    """Set by the `cpu` target alone: the number of the table file that has the rows. `table` then has no columns."""
 
     @property
     def rows(self) -> int:
@@ -100,6 +103,7 @@ def read(node: ir.Node) -> list[Lookup]:
             beside_previous=bool(ints("beside_previous")[i]),
             first_row=node.attributes.get_int(f"first_row_{i}", 0),
             total_rows=node.attributes.get_int(f"total_rows_{i}", 0),
+            stored=node.attributes.get_int(f"stored_{i}"),
         )
         for i, dim in enumerate(ints("dims"))
     ]
@@ -135,6 +139,8 @@ def write(build: Builder, lookups: Sequence[Lookup]) -> Sequence[ir.Value]:
         attributes.update({f"{key}_{i}": text for key, text in texts.items()})
         if each.total_rows:
             attributes |= {f"first_row_{i}": each.first_row, f"total_rows_{i}": each.total_rows}
+        if each.stored is not None:
+            attributes[f"stored_{i}"] = each.stored
     groups = by_output(lookups)
     node = build.node(OP_TYPE, inputs, attributes, domain=DOMAIN, outputs=len(groups))
     for group, output in zip(groups, node.outputs, strict=True):

@@ -3,15 +3,40 @@
 
 #include <cstdint>
 
+#include "buffer.h"
+
+namespace tensorsmith::tables {
+class Store;
+}
+
 namespace tensorsmith::bag {
 
 enum class Format { kFp32, kFp16, kFp16Int8, kInt8, kInt4, kInt2 };
 enum class Pooling { kNone, kSum, kMean, kMax };
 
+constexpr int64_t row_bytes_of(Format format, int64_t dim) {
+  switch (format) {
+    case Format::kFp32:
+      return 4 * dim;
+    case Format::kFp16:
+      return 2 * dim;
+    case Format::kFp16Int8:
+      return 3 * dim + 4;
+    case Format::kInt8:
+      return dim + 8;
+    case Format::kInt4:
+      return divide_up(dim, 2) + 4;
+    case Format::kInt2:
+      return divide_up(dim, 4) + 4;
+  }
+  __builtin_unreachable();
+}
+
 struct Job {
   Format format;
   Pooling pooling;
   const uint8_t* table;
+  tables::Store* store;  // If not null, it holds the rows, and `table`, `format` and `row_bytes` are unset.
   int64_t rows, row_bytes, dim;
   int64_t first_row, total_rows;  // `table` may be a slice of the table in which ids count.
 

@@ -79,7 +79,8 @@ class Pooler {
       }
       if (id == job_.padding) continue;
       ++count;
-      const Row<V, kFormat, kPartial> row(job_, job_.row_of(id));
+      const Row<V, kFormat, kPartial> row(job_.table + job_.row_of(id) * job_.row_bytes, job_.dim,
+                                          job_.row_bytes, job_.table + job_.rows * job_.row_bytes);
       float scale = row.scale(), bias = row.bias();
       if (!kMax && job_.weights) {
         scale *= job_.weights[position];

@@ -14,22 +14,10 @@ struct Storage {
 };
 
 Storage storage_of(Format format, int64_t dim) {
-  auto bytes = [](int64_t count) { return Storage{ort::Type::kUint8, count, count}; };
-  switch (format) {
-    case Format::kFp32:
-      return {ort::Type::kFloat, dim, 4 * dim};
-    case Format::kFp16:
-      return {ort::Type::kHalf, dim, 2 * dim};
-    case Format::kFp16Int8:
-      return bytes(3 * dim + 4);
-    case Format::kInt8:
-      return bytes(dim + 8);
-    case Format::kInt4:
-      return bytes(divide_up(dim, 2) + 4);
-    case Format::kInt2:
-      return bytes(divide_up(dim, 4) + 4);
-  }
-  __builtin_unreachable();
+  const int64_t bytes = row_bytes_of(format, dim);
+  if (format == Format::kFp32) return {ort::Type::kFloat, dim, bytes};
+  if (format == Format::kFp16) return {ort::Type::kHalf, dim, bytes};
+  return {ort::Type::kUint8, bytes, bytes};
 }
 
 ort::Shape index_of(int64_t position, const ort::Shape& shape) {
@@ -58,8 +46,16 @@ std::vector<Lookup> Lookup::read_all(const ort::Node& node) {
     Lookup& lookup = lookups[i];
     lookup.name_ = node.text("name" + suffix);
     lookup.source_ = node.text("source" + suffix);
-    lookup.format_ =
-        Format(node.choice("format" + suffix, {"fp32", "fp16", "fp16+int8", "int8", "int4", "int2"}));
+    if (const int64_t stored = node.integer_or("stored" + suffix, -1); stored >= 0) {
+      lookup.shelf_ = tables::Shelf::offered();
+      lookup.store_ = lookup.shelf_ ? lookup.shelf_->store(stored) : nullptr;
+      if (!lookup.store_ || lookup.store_->dim() != dims[i])
+        ort::refuse_node("table '" + lookup.name_ +
+                         "' is in a table file, which only tensorsmith.load opens");
+    } else {
+      lookup.format_ =
+          Format(node.choice("format" + suffix, {"fp32", "fp16", "fp16+int8", "int8", "int4", "int2"}));
+    }
     lookup.pooling_ = Pooling(node.choice("pooling" + suffix, {"none", "sum", "mean", "max"}));
     lookup.dim_ = dims[i];
     lookup.padding_ = lookup.pooling_ == Pooling::kNone ? -1 : padding[i];
@@ -92,7 +88,17 @@ Job Lookup::prepare(const ort::Call& call, std::vector<int64_t>& starts, ort::Sh
   Job job{};
   job.pooling = pooling_;
   job.padding = padding_;
-  bind_table(call.input(first_input_), job);
+  job.dim = dim_;
+  if (store_) {
+    job.store = store_;
+    job.rows = store_->rows();
+  } else {
+    bind_table(call.input(first_input_), job);
+  }
+  job.first_row = first_row_;
+  job.total_rows = total_rows_ ? total_rows_ : job.rows;
+  if (first_row_ < 0 || job.total_rows < job.rows || first_row_ > job.total_rows - job.rows)
+    ort::refuse_node("table '" + name_ + "' is a slice that reaches outside the whole");
 
   const ort::Tensor ids = call.input(first_input_ + 1);
   job.ids = ids.data;
@@ -147,12 +153,7 @@ void Lookup::bind_table(const ort::Tensor& table, Job& job) const {
   job.format = format_;
   job.table = table.as<uint8_t>();
   job.rows = table.shape[0];
-  job.first_row = first_row_;
-  job.total_rows = total_rows_ ? total_rows_ : job.rows;
-  if (first_row_ < 0 || job.total_rows < job.rows || first_row_ > job.total_rows - job.rows)
-    ort::refuse_node("table '" + name_ + "' is a slice that reaches outside the whole");
   job.row_bytes = storage.row_bytes;
-  job.dim = dim_;
 }
 
 std::vector<int64_t> Lookup::read_starts(const ort::Tensor& offsets, int64_t ids) const {

@@ -3,6 +3,7 @@
 
 #include "bag/job.h"
 #include "ort/node.h"
+#include "tables/shelf.h"
 
 namespace tensorsmith::bag {
 
@@ -14,6 +15,8 @@ class Lookup {
   // The job points into `starts`, and has no output yet. `bags` is the output's shape, less its last axis.
   Job prepare(const ort::Call& call, std::vector<int64_t>& starts, ort::Shape& bags) const;
   bool beside_previous() const { return beside_previous_; }
+  // Null unless its table is in a table file.
+  tables::Shelf* shelf() const { return shelf_.get(); }
   // Throws for the first id that is outside the table, if there is one.
   void check_ids(const ort::Call& call, const Job& job) const;
   [[noreturn]] void refuse(const std::string& what, const std::string& detail) const;
@@ -25,6 +28,8 @@ class Lookup {
   bool is_wide(const ort::Tensor& indices, const char* what) const;
 
   std::string name_, source_, offsets_name_;
+  std::shared_ptr<tables::Shelf> shelf_;
+  tables::Store* store_ = nullptr;
   Format format_;
   Pooling pooling_;
   int64_t dim_, padding_, first_row_, total_rows_;

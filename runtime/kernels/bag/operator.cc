@@ -3,6 +3,9 @@
 
 #include <algorithm>
 #include <atomic>
+#include <exception>
+
+#include "bag/stored.h"
 
 namespace tensorsmith::bag {
 namespace {
@@ -12,11 +15,8 @@ constexpr int64_t kRowWork = 16;
 constexpr int64_t kTaskWork = 48'000;
 // Less than this is done sooner than other threads could join in.
 constexpr int64_t kSharedWork = 96'000;
-
-struct Task {
-  const Job* job;
-  int64_t first, last;
-};
+// A thread takes more at once where rows may be cold, since the disk is quickest with many reads in hand.
+constexpr int64_t kColdWork = 4 * kTaskWork;
 
 int64_t work_before(const Job& job, int64_t bag) { return (job.start(bag) + bag) * (job.dim + kRowWork); }
 
@@ -35,7 +35,29 @@ int64_t end_of_task(const Job& job, int64_t first) {
   return low;
 }
 
+// Cuts the tasks from `first` on, whose tables are all stored, into bundles. Gives the bounds between them.
+std::vector<size_t> bundle(const std::vector<Task>& tasks, size_t first) {
+  std::vector<size_t> bounds;
+  int64_t work = 0;
+  for (size_t index = first; index < tasks.size(); ++index) {
+    const Job& job = *tasks[index].job;
+    if (index == first || work >= (job.store->has_cold_rows() ? kColdWork : kTaskWork)) {
+      bounds.push_back(index);
+      work = 0;
+    }
+    work += work_before(job, tasks[index].last) - work_before(job, tasks[index].first);
+  }
+  if (!bounds.empty()) bounds.push_back(tasks.size());
+  return bounds;
+}
+
 }  // namespace
+
+Operator::Operator(const ort::Node& node) : kernels_(choose_kernels()), lookups_(Lookup::read_all(node)) {
+  for (const Lookup& lookup : lookups_) {
+    if (lookup.shelf()) shelf_ = lookup.shelf();
+  }
+}
 
 std::vector<Job> Operator::prepare(const ort::Call& call, std::vector<std::vector<int64_t>>& starts) const {
   std::vector<Job> jobs(lookups_.size());
@@ -75,18 +97,37 @@ void Operator::run(const ort::Call& call) const {
   }
   // A thread tends to get neighbouring tasks. In the order of rows, it fills the same part of every output,
   // which is the part that it will read in the next layer.
-  auto place = [](const Task& task) { return static_cast<double>(task.first) / task.job->bags; };
+  // Tasks in stored tables come after all the others.
+  auto place = [](const Task& task) {
+    return static_cast<double>(task.first) / task.job->bags + (task.job->store ? 2 : 0);
+  };
   std::sort(tasks.begin(), tasks.end(), [&](const Task& a, const Task& b) { return place(a) < place(b); });
 
+  auto is_plain = [](const Task& task) { return !task.job->store; };
+  const size_t plain = std::partition_point(tasks.begin(), tasks.end(), is_plain) - tasks.begin();
+  const std::vector<size_t> bounds = bundle(tasks, plain);
+  const int64_t bundles = bounds.empty() ? 0 : bounds.size() - 1;
+
   std::atomic<bool> valid{true};
-  call.for_each(static_cast<int64_t>(tasks.size()), work >= kSharedWork, [&](int64_t index) {
-    const Task& task = tasks[index];
-    if (!kernels_.pool_bags(*task.job, task.first, task.last)) valid = false;
+  std::exception_ptr failure;
+  call.for_each(bundles + plain, work >= kSharedWork, [&](int64_t index) {
+    if (index >= bundles) {
+      const Task& task = tasks[index - bundles];
+      if (!kernels_.pool_bags(*task.job, task.first, task.last)) valid = false;
+      return;
+    }
+    try {
+      const Task *first = tasks.data() + bounds[index], *last = tasks.data() + bounds[index + 1];
+      if (valid && !pool_stored(kernels_, shelf_->staging(), first, last)) valid = false;
+    } catch (...) {
+      if (valid.exchange(false)) failure = std::current_exception();
+    }
   });
   if (valid) return;
 
   // Threads meet bad ids in any order, so the one to report is sought afresh.
   for (size_t i = 0; i < lookups_.size(); ++i) lookups_[i].check_ids(call, jobs[i]);
+  if (failure) std::rethrow_exception(failure);
   ort::refuse_input("the ids changed while they were being read. Leave an input alone until its run returns");
 }
 

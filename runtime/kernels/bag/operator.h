@@ -13,7 +13,7 @@ class Operator {
   static constexpr ort::Port kInputs[] = {{ort::Type::kAny, ort::Presence::kVariadic}};
   static constexpr ort::Port kOutputs[] = {{ort::Type::kFloat, ort::Presence::kVariadic}};
 
-  explicit Operator(const ort::Node& node) : kernels_(choose_kernels()), lookups_(Lookup::read_all(node)) {}
+  explicit Operator(const ort::Node& node);
   void run(const ort::Call& call) const;
 
  private:
@@ -22,6 +22,7 @@ class Operator {
 
   Kernels kernels_;
   std::vector<Lookup> lookups_;
+  tables::Shelf* shelf_ = nullptr;
 };
 
 }  // namespace tensorsmith::bag

@@ -7,8 +7,8 @@ namespace tensorsmith::bag {
 namespace {
 
 // A row's values are `codes(column) * scale + bias`. With `kPartial`, a vector may reach past the last
-// column.
-template <class V, Format kFormat, bool kPartial>
+// column. With `kStrips`, the row is one of an interleaved block.
+template <class V, Format kFormat, bool kPartial, bool kStrips = false>
 class Row {
  public:
   using Floats = typename V::Floats;
@@ -17,16 +17,18 @@ class Row {
   static constexpr bool kAffine =
       kFormat == Format::kInt8 || kFormat == Format::kInt4 || kFormat == Format::kInt2;
 
-  TENSORSMITH_INLINE Row(const Job& job, int64_t row) : job_(job), start_(job.table + row * job.row_bytes) {}
+  // Nothing from `limit` on is read.
+  TENSORSMITH_INLINE Row(const uint8_t* start, int64_t dim, int64_t bytes, const uint8_t* limit)
+      : start_(start), limit_(limit), dim_(dim), bytes_(bytes) {}
 
   TENSORSMITH_INLINE float scale() const {
     if constexpr (!kAffine) return 1;
-    return kFormat == Format::kInt8 ? load<float>(end() - 8) : V::load_half(end() - 4);
+    return kFormat == Format::kInt8 ? load<float>(at(bytes_ - 8)) : V::load_half(at(bytes_ - 4));
   }
 
   TENSORSMITH_INLINE float bias() const {
     if constexpr (!kAffine) return 0;
-    return kFormat == Format::kInt8 ? load<float>(end() - 4) : V::load_half(end() - 2);
+    return kFormat == Format::kInt8 ? load<float>(at(bytes_ - 4)) : V::load_half(at(bytes_ - 2));
   }
 
   TENSORSMITH_INLINE Floats codes(uint64_t column) const {
@@ -35,8 +37,8 @@ class Row {
     } else if constexpr (kFormat == Format::kFp16) {
       return read<2 * V::kLanes, V::load_halves>(2 * column);
     } else if constexpr (kFormat == Format::kFp16Int8) {
-      const Floats residual = to_floats<V>(read<V::kLanes, V::load_int8>(2 * job_.dim + column));
-      return V::multiply_add(residual, V::splat(load<float>(end() - 4)),
+      const Floats residual = to_floats<V>(read<V::kLanes, V::load_int8>(2 * dim_ + column));
+      return V::multiply_add(residual, V::splat(load<float>(at(bytes_ - 4))),
                              read<2 * V::kLanes, V::load_halves>(2 * column));
     } else if constexpr (kFormat == Format::kInt8) {
       return to_floats<V>(read<V::kLanes, V::load_uint8>(column));
@@ -47,14 +49,17 @@ class Row {
   }
 
  private:
-  TENSORSMITH_INLINE const uint8_t* end() const { return start_ + job_.row_bytes; }
+  TENSORSMITH_INLINE const uint8_t* at(uint64_t offset) const {
+    return start_ +
+           (kStrips ? offset / kStripBytes * kStripBytes * kStripRows + offset % kStripBytes : offset);
+  }
 
-  // Lanes past the last column are never stored, so they may hold the next row. The table's end is the limit.
+  // Lanes past the last column are never stored, so they may hold the next row.
   template <int kBytes, auto kLoad>
   TENSORSMITH_INLINE auto read(uint64_t offset) const {
-    const uint8_t* from = start_ + offset;
+    const uint8_t* from = at(offset);
     if constexpr (kPartial) {
-      const int64_t left = job_.table + job_.rows * job_.row_bytes - from;
+      const int64_t left = limit_ - from;
       if (__builtin_expect(left < kBytes, 0)) {
         uint8_t copy[kBytes] = {};
         std::memcpy(copy, from, left);
@@ -77,8 +82,8 @@ class Row {
     return (words >> (first_bit & 31)) & ((1 << kBits) - 1);
   }
 
-  const Job& job_;
-  const uint8_t* start_;
+  const uint8_t *start_, *limit_;
+  int64_t dim_, bytes_;
 };
 
 }  // namespace

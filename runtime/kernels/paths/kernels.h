@@ -3,6 +3,7 @@
 
 #include "attention/attend.h"
 #include "attention/store.h"
+#include "bag/found_kernel.h"
 #include "bag/kernel.h"
 #include "linear/float_product.h"
 #include "linear/integers.h"
@@ -15,6 +16,7 @@ namespace {
 template <class V>
 constexpr Kernels kKernels = {V::kLanes,
                               bag::pool_bags<V>,
+                              bag::pool_found<V>,
                               linear::round_rows<V>,
                               linear::multiply_floats<V>,
                               linear::multiply_integers<V>,

@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from dataclasses import astuple, dataclass, replace
 from functools import cache, cached_property
 
+from tensorsmith.artifact import TABLE_SHARD_ROWS, TABLE_STAGING_BYTES
 from tensorsmith.dialect.table_formats import ROW_FORMATS, TableFormat, row_bytes
 
 MAGIC = b"tsmtable"
@@ -29,11 +30,9 @@ EXTENT_BYTES = 1 << 20
 """About this many bytes of cold rows share one key."""
 STRIP_BYTES, STRIP_ROWS = CACHE_LINE, 8
 
-LEAST_CACHED = 7
-"""The rows of one shard of the cache, which grows by whole shards."""
+LEAST_CACHED = TABLE_SHARD_ROWS
 SHARD_HEADER_BYTES = 2 * CACHE_LINE
-PROCESS_BYTES = 16 << 10
-"""Staging memory that a process needs once, if any of its tables has cold rows."""
+PROCESS_BYTES = TABLE_STAGING_BYTES
 MOST_STAGING_BYTES = 8 << 20
 BOOKKEEPING_BYTES = 1024
 
@@ -188,7 +187,9 @@ class Geometry:
             keys_at = round_up(end, CHECKSUM_BYTES)
             keys = divide_up(each.cold_blocks.stop, each.extent_blocks)
             pool_at = round_up(keys_at + CHECKSUM_BYTES * keys, CACHE_LINE)
-            end = pool_at + round_up(each.pinned, STRIP_ROWS if each.interleaved else 1) * each.pinned_row_bytes
+            end = (
+                pool_at + round_up(each.pinned, STRIP_ROWS if each.interleaved else 1) * each.pinned_row_bytes
+            )
             sections[number] = replace(each, keys_at=keys_at, pool_at=pool_at)
         # A vector may reach past the last row.
         image_bytes = end = round_up(end, 8) + CACHE_LINE

@@ -2,31 +2,19 @@
 
 import re
 from concurrent.futures import ThreadPoolExecutor
-from typing import get_args
 
 import numpy as np
 import pytest
 
 from tensorsmith.dialect import embedding_bag
 from tensorsmith.dialect.embedding_bag import Lookup
-from tensorsmith.dialect.table_formats import TableFormat, row_layout
+from tensorsmith.dialect.table_formats import ROW_FORMATS
 from tensorsmith.runtime.kernels import INPUT_ERROR_PREFIX
 from tests.graphs import Sketch, run_standard
 from tests.runtime.kernels.native import open_native
+from tests.stored_tables import random_table
 
 ROWS = 37
-
-
-def random_table(rng, format, dim, rows=ROWS):
-    if format in ("fp32", "fp16"):
-        return rng.normal(size=(rows, dim)).astype(np.float32 if format == "fp32" else np.float16)
-    layout = row_layout(format, dim)
-    table = rng.integers(0, 256, (rows, layout.itemsize), np.uint8)
-    fields = table.view(layout)
-    for name in layout.names:
-        if name != "codes":
-            fields[name] = rng.normal(size=fields[name].shape) * (0.01 if name == "scale" else 1)
-    return table
 
 
 def bags(feeds, dims=(5,), rows=ROWS, format="fp32", **fields):
@@ -59,7 +47,7 @@ def refusal(feeds, threads=1, **fields):
 
 
 @pytest.mark.usefixtures("each_path")
-@pytest.mark.parametrize("format", get_args(TableFormat))
+@pytest.mark.parametrize("format", ROW_FORMATS)
 @pytest.mark.parametrize("pooling", ["none", "sum", "weighted", "mean", "max"])
 def test_every_format_and_pooling(format, pooling):
     # The last row comes up too, since a partial vector there could read past the table.
@@ -191,7 +179,7 @@ def test_lookups_side_by_side(rows):
     lookups = [
         Lookup(
             format,
-            g.named(format, random_table(rng, format, dim)),
+            g.named(format, random_table(rng, format, dim, ROWS)),
             g.input(f"{format} ids", [f"{format} rows", 3], np.int64),
             dim,
             format,
