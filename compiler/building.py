@@ -35,6 +35,7 @@ Build = Callable[[ir.Model, Path, Advance], TargetRecord]
 
 def check_tools(recipe: Recipe) -> None:
     """Refuses what this machine cannot build or validate, before the export takes its minutes."""
+    check_hosting(recipe, decodes=recipe.passes.page_kv is not None)
     if recipe.passes.split:
         check_available()
     if target := recipe.targets.get("tensorrt"):
@@ -47,6 +48,7 @@ def check_tools(recipe: Recipe) -> None:
 def gpu_orders(
     recipe: Recipe, signature: Signature, decoder: DecoderRecord | None, adapters: AdapterRecord | None
 ) -> dict[str, Order]:
+    check_hosting(recipe, decodes=decoder is not None)
     return {
         name: Order(
             signature,
@@ -93,14 +95,14 @@ def _build_hosted(
     parts = hosting.cut(model, "" if order.split_axes is None else f".{folder.name}")
     if parts is None:
         return build(model, folder, advance, order)
-    refuse_hosted_decoder(order.decoder)
     record = build(parts.device, folder, advance, replace(order, host=parts.host))
     lookups = BUILDERS["cpu"](parts.host, folder / "host", advance).under(folder.name)
     return replace(record, host=HostRecord(lookups, parts.host_only))
 
 
-def refuse_hosted_decoder(decoder: DecoderRecord | None) -> None:
-    if decoder:
+def check_hosting(recipe: Recipe, *, decodes: bool) -> None:
+    placing = recipe.passes.place_tables
+    if decodes and placing and placing.memory and set(recipe.targets) & set(GPU_TARGETS):
         raise RecipeError(
             "with `memory`, a GPU target looks its tables up on the host, and a decoder's steps cannot be fed from "
             f"there. {hosting.FIX}",

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from tensorsmith.decoder import POOL_IN
-from tensorsmith.graph.builder import tensor_of
 from tensorsmith.passes.base import PassLog
+from tensorsmith.passes.split.sizes import stored_bytes
 from tensorsmith.passes.split.slicing import origin
 from tensorsmith.passes.split.spreading import LegPlan
 from tensorsmith.split import RankRecord
@@ -56,7 +56,7 @@ def rank_record(shards: Sequence[ir.Model], holds: list[str]) -> RankRecord:
     pools = [value for shard in shards for value in shard.graph.inputs if str(value.name).startswith(POOL_IN)]
     # A tied table that two of a rank's legs read is stored once.
     weights = {
-        origin(value): tensor_of(value).nbytes
+        origin(value): stored_bytes([value])
         for shard in shards
         for graph in shard.graphs()
         for value in graph.initializers.values()

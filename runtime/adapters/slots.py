@@ -16,7 +16,7 @@ import numpy as np
 from tensorsmith.adapters import AdapterRecord
 from tensorsmith.errors import RunError
 from tensorsmith.runtime.adapters.packed import DTYPES, Packed
-from tensorsmith.runtime.tables.huge_pages import HUGE_PAGE
+from tensorsmith.runtime.tables.pages import HUGE_PAGE
 from tensorsmith.units import format_bytes
 
 MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tensorsmith.runtime.numa.topology import node_folders, system_root
+from tensorsmith.runtime.tables.sharing import NAME
 from tensorsmith.runtime.threads import read_text
 
 REST = 20
@@ -31,6 +32,7 @@ class Pages(NamedTuple):
 
     total: Counter[str]
     private: Counter[str]
+    """Those that it has allocated, and its copies of tables, which other processes on the node may share."""
     of_files: Counter[str]
     """Those of an artifact's files, in the page cache."""
 
@@ -46,6 +48,7 @@ def count_pages(text: str, folder: Path | None = None) -> Pages:
         scale = max(1, int(fields.get("kernelpagesize_kB", 0)) * 1024 // mmap.PAGESIZE)
         # `mapped` is left out where it equals `anon`.
         private = "anon" in fields and "mapped" not in fields
+        private = private or fields.get("file", "").startswith(f"/memfd:{NAME}")
         cached = prefix and fields.get("file", "").startswith(prefix)
         for node, count in counts:
             pages.total[node] += int(count) * scale

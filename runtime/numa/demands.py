@@ -5,6 +5,7 @@ from __future__ import annotations
 import reprlib
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from numbers import Integral
 from typing import Literal
 
@@ -14,7 +15,9 @@ from tensorsmith.gpu import GPU_TARGETS
 from tensorsmith.runtime.numa.choosing import enabled
 from tensorsmith.runtime.numa.planner import Demand, count_replicas
 from tensorsmith.runtime.numa.topology import Topology, device_node
+from tensorsmith.runtime.tables import budgets
 from tensorsmith.split import SplitRecord
+from tensorsmith.units import format_bytes
 
 Replicas = int | Literal["auto"] | None
 MOST_REPLICAS = 64
@@ -51,6 +54,12 @@ def refuse_copies(manifest: Manifest, target: str, replicas: Replicas) -> None:
             f"replicas is {replicas}, and an engine of the target {target!r} runs on one GPU. Leave replicas out, "
             "and start a process for each GPU with CUDA_VISIBLE_DEVICES"
         )
+    if replicas > (most := budgets.most_replicas(manifest, target) or replicas):
+        each = format_bytes(budgets.resident_bytes(manifest.targets[target]))
+        raise InputError(
+            f"replicas is {replicas}, and each replica's tables take {each}, so `place_tables.memory` has room for "
+            f"{most} in one process. Ask for no more, or start several processes, which share the pinned rows"
+        )
 
 
 def of_size(topology: Topology, size: int, threads: int | None, replicas: Replicas) -> Demand:
@@ -63,11 +72,14 @@ def of_engine(
     topology: Topology, manifest: Manifest, target: str, threads: int | None, replicas: Replicas
 ) -> Demand:
     """For a target that is not split."""
+    record = manifest.targets[target]
     if target in GPU_TARGETS:
-        return Demand((0,), threads, homes=_homes(topology, 1))
+        return Demand((budgets.resident_bytes(record),), threads, homes=_homes(topology, 1))
     pool = manifest.decoder and manifest.decoder.pool
     size = manifest.target_bytes(target) + (pool.blocks * pool.block_bytes if pool else 0)
-    return of_size(topology, size, threads, replicas)
+    size += budgets.resident_bytes(record) - budgets.file_bytes(record)
+    demand = of_size(topology, size, threads, replicas)
+    return replace(demand, sizes=demand.sizes[: budgets.most_replicas(manifest, target)])
 
 
 def of_ranks(
@@ -79,12 +91,18 @@ def of_ranks(
     threads: int | None,
 ) -> Demand:
     """For those `ranks` that share `topology`. The first of them has the first GPU, and so on."""
-    if target in GPU_TARGETS:
-        return Demand((0,) * len(ranks), threads, split.group, _homes(topology, len(ranks)))
     pool = manifest.decoder and manifest.decoder.pool
-    records = (split.ranks[rank] for rank in ranks)
-    sizes = tuple(each.weight_bytes + each.block_bytes * (pool.blocks if pool else 0) for each in records)
-    return Demand(sizes, threads, split.group)
+
+    def size(rank: int) -> int:
+        own = [manifest.targets[target].shards[number] for number in split.shards_of(rank).values()]
+        tables, record = sum(map(budgets.resident_bytes, own)), split.ranks[rank]
+        if target in GPU_TARGETS:
+            return tables
+        others = max(0, record.weight_bytes - sum(map(budgets.file_bytes, own)))
+        return tables + others + record.block_bytes * (pool.blocks if pool else 0)
+
+    homes = _homes(topology, len(ranks)) if target in GPU_TARGETS else ()
+    return Demand(tuple(map(size, ranks)), threads, split.group, homes)
 
 
 def _homes(topology: Topology, gpus: int) -> tuple[int | None, ...]:

@@ -24,6 +24,7 @@ from tensorsmith.runtime.tables.pages import HUGE_PAGE, Pages, has_huge_pages
 Fill = Callable[[memoryview], None]
 Check = Callable[[memoryview], bool]
 
+NAME = "tensorsmith-table"
 SMALLEST_BYTES = 64 << 10
 """Less is not worth the two descriptors that sharing keeps open."""
 POLL_SECONDS = 0.01
@@ -48,7 +49,13 @@ class Region:
         return self.why_private is None
 
     def figures(self) -> dict[str, Any]:
-        return {"shared": self.shared, "why_private": self.why_private, "huge_pages": self.huge_pages}
+        size = len(self.view)
+        return {
+            "resident_bytes": size,
+            "shared_bytes": size * self.shared,
+            "huge_page_bytes": size * self.huge_pages,
+            "why_private": self.why_private,
+        }
 
 
 class _UnshareableError(Exception):
@@ -80,7 +87,7 @@ def _name(key: str, size: int) -> str:
         if (policy := get_policy()).nodes:
             place = policy
     digest = hashlib.sha256(ascii((key, size, os.geteuid(), place)).encode()).hexdigest()
-    return f"tensorsmith-table-{digest[:32]}"
+    return f"{NAME}-{digest[:32]}"
 
 
 def _share(name: str, pages: Pages, fill: Fill, check: Check, huge_first: bool) -> Region:

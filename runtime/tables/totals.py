@@ -10,7 +10,7 @@ KEYS = "tables", "copied_tables"
 
 
 def add_tables(stats: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
-    """Those of `KEYS` that any has. Numbers add up, a flag holds if it holds for all, and the first words stand."""
+    """Those of `KEYS` that any has. Numbers add up, and the first words stand."""
     totals: dict[str, dict[str, dict[str, Any]]] = {}
     for each in stats:
         for key in (key for key in KEYS if key in each):
@@ -23,8 +23,6 @@ def add_tables(stats: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
 
 
 def _add(total: Any, value: Any) -> Any:
-    if isinstance(total, bool):
-        return total and value
     if isinstance(total, int | float):
         return total + (value or 0)
     return value if total is None else total

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
@@ -33,10 +33,9 @@ def fed_shapes(host: ir.Model, inputs: Shapes, profile: Profile) -> Shapes:
             if isinstance(size, int) or size.value in axes:
                 shape.append(size if isinstance(size, int) else axes[str(size.value)])
                 continue
-            sizes = [each[number] for each in found if each is not None]
-            if len(numbers := [each for each in sizes if isinstance(each, int)]) < len(points):
-                if (numbers := _evaluate(size, axes, points)) == []:
-                    raise _unbounded(name)
+            sizes = [None if each is None else each[number] for each in found]
+            if not (numbers := _if_all_known(sizes) or _evaluate(size, axes, points)):
+                raise _unbounded(name)
             shape.append(axis := f"axis {number} of {name}")
             profile.axes[axis] = numbers
     return shapes
@@ -48,8 +47,12 @@ def _evaluate(size: ir.SymbolicDim, axes: Mapping[str, str], points: list[dict[s
         sizes = [size.evaluate({own: point[axis] for own, axis in axes.items()}) for point in points]
     except ValueError:
         return []
+    return _if_all_known(sizes)
+
+
+def _if_all_known(sizes: Sequence[object]) -> list[int]:
     numbers = [each for each in sizes if isinstance(each, int)]
-    return numbers if len(numbers) == len(points) else []
+    return numbers if len(numbers) == len(sizes) else []
 
 
 def _output_shapes(host: ir.Model, inputs: Shapes, sizes: Mapping[str, int]) -> list[ir.Shape | None]:

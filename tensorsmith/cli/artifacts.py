@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import sys
 from contextlib import redirect_stdout
@@ -12,7 +13,8 @@ import typer
 
 from tensorsmith.cli.options import AsJson, Folder, Verbose
 from tensorsmith.cli.terminal import TerminalProgress, show_json, show_lines, show_table
-from tensorsmith.errors import GateError
+from tensorsmith.errors import ArtifactError, GateError
+from tensorsmith.progress import Progress
 from tensorsmith.units import format_bytes
 
 if TYPE_CHECKING:
@@ -20,16 +22,21 @@ if TYPE_CHECKING:
     from tensorsmith.artifact.manifest import Manifest
     from tensorsmith.decoder import DecoderRecord
 
+CHUNK_BYTES = 1 << 20
+WATCHED_BYTES = 256 << 20
+
 
 def inspect(folder: Folder, as_json: AsJson = False, verbose: Verbose = False) -> None:
     """Check every hash, and show inputs, outputs, passes, sizes, targets and validation."""
     from tensorsmith.artifact import VALIDATION
     from tensorsmith.artifact.manifest import read_manifest
     from tensorsmith.compiler.report import tables
+    from tensorsmith.compiler.report.placement import table_storage
     from tensorsmith.compiler.report.targets import builds
 
     manifest = read_manifest(folder)
-    manifest.verify(folder, manifest.files)
+    manifest.verify(folder, manifest.files, hash_tables=True)
+    _hash_tables(folder, manifest)
     validation = json.loads((folder / VALIDATION).read_bytes())
     if as_json:
         sizes = {target: manifest.target_bytes(target) for target in manifest.targets}
@@ -38,6 +45,7 @@ def inspect(folder: Folder, as_json: AsJson = False, verbose: Verbose = False) -
     details = (
         tables.tensors(manifest),
         tables.passes(manifest),
+        *table_storage(manifest),
         *builds(manifest),
         *tables.gates(validation),
     )
@@ -52,6 +60,30 @@ def inspect(folder: Folder, as_json: AsJson = False, verbose: Verbose = False) -
             f"All {len(manifest.files)} hashes match",
         ]
     )
+
+
+def _hash_tables(folder: Path, manifest: Manifest) -> None:
+    """`verify` has checked their sizes. One file may take an hour, so the progress is counted within it."""
+    from tensorsmith.artifact import TABLE_SUFFIX
+    from tensorsmith.artifact.manifest import REPAIR
+
+    for name, written in manifest.files.items():
+        if not name.endswith(TABLE_SUFFIX):
+            continue
+        path, digest = folder / name, hashlib.sha256()
+        progress = TerminalProgress() if written.bytes >= WATCHED_BYTES else Progress()
+        title = f"Hash {name}, {format_bytes(written.bytes)}"
+        try:
+            with progress.stage(title, written.bytes) as advance, path.open("rb") as file:
+                while chunk := file.read(CHUNK_BYTES):
+                    digest.update(chunk)
+                    advance(len(chunk))
+        except OSError as error:
+            raise ArtifactError(f"{path} cannot be read ({error.strerror}). {REPAIR}") from None
+        if (found := digest.hexdigest()) != written.sha256:
+            raise ArtifactError(
+                f"{path} was altered: its sha256 hash is {found[:12]}…, not {written.sha256[:12]}…. {REPAIR}"
+            )
 
 
 def _describe_decoder(record: DecoderRecord) -> list[str]:

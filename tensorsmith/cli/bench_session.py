@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import os
 import socket
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from tensorsmith.cli.bench_batches import Feed
+from tensorsmith.cli.bench_runs import Runs
+from tensorsmith.cli.bench_watch import show_watched, watch
 from tensorsmith.cli.terminal import TerminalProgress, show_lines, show_table
 from tensorsmith.compiler.report.tables import Table
 from tensorsmith.errors import InputError
@@ -19,38 +22,49 @@ from tensorsmith.runtime.numa.census import EVENTS
 from tensorsmith.runtime.numa.demands import Replicas
 from tensorsmith.runtime.ranks import Launch
 from tensorsmith.runtime.timeline import Timeline
-from tensorsmith.runtime.timing import Latency, measure, peak_memory
-from tensorsmith.signature import Batch
+from tensorsmith.runtime.timing import FEWEST_RUNS, Latency, let_threads_settle, peak_memory
+from tensorsmith.signature import Batch, Signature
 from tensorsmith.units import format_bytes, format_ms
+
+LONGEST_WARMING_SECONDS = 5
 
 
 class Session:
     def __init__(self, engine: Engine, timeline: Timeline | None) -> None:
         self.engine = engine
         self._timeline = timeline
+        self._watched: dict[str, Any] = {}
 
     def measure(
-        self, run: Callable[[Batch], object], batches: Sequence[Batch], rows: int, seconds: float
+        self, run: Callable[[Batch], object], feed: Feed, signature: Signature, seconds: float, *, warm: bool
     ) -> Latency:
         """With a caller for each replica. Their throughput is added up, and the latency is the slowest's."""
         timeline, callers = self._timeline, self.engine.stats()["replicas"]
-        timed = timeline.span("run", rows=rows)(run) if timeline else run
-
-        def call(_: int) -> Latency:
-            return measure(timed, batches, rows, seconds=seconds, most_runs=10**6)
-
-        if callers == 1:
-            return call(0)
+        timed = timeline.span("run", rows=signature.count_rows(feed.first))(run) if timeline else run
         with ThreadPoolExecutor(callers) as pool:
-            found = list(pool.map(call, range(callers)))
+
+            def call(runs: list[Runs], budget: float, fewest: int) -> None:
+                spread = pool.map if callers > 1 else map
+                list(spread(lambda each: each.time(timed, feed, signature, budget, fewest), runs))
+
+            let_threads_settle()
+            if warm:
+                call([Runs() for _ in range(callers)], min(seconds / 10, LONGEST_WARMING_SECONDS), 2)
+            runs = [Runs() for _ in range(callers)]
+            with self.watching(seconds):
+                call(runs, seconds, FEWEST_RUNS)
+        found = [each.latency() for each in runs if each.count]
         return replace(
             max(found, key=lambda each: each.p99_ms),
             runs=sum(each.runs for each in found),
             rows_per_second=sum(each.rows_per_second for each in found),
         )
 
+    def watching(self, seconds: float) -> AbstractContextManager[None]:
+        return watch(self.engine, seconds, self._watched)
+
     def figures(self) -> dict[str, Any]:
-        """Counters are those since the engine was loaded, warm-up included."""
+        """But for what was watched, counters are those since the engine was loaded, warm-up included."""
         stats = self.engine.stats()
         figures = {key: stats[key] for key in ("target", "threads", "vector_path", "replicas", "numa")}
         ranks = stats.get("ranks", [])
@@ -63,7 +77,11 @@ class Session:
             figures["by_replica"] = [
                 {key: each[key] for key in ("threads", "numa")} for each in stats["by_replica"]
             ]
-        return figures | {key: stats[key] for key in ("mpi", "transport", "ranks") if key in stats}
+        return (
+            figures
+            | self._watched
+            | {key: stats[key] for key in ("mpi", "transport", "ranks") if key in stats}
+        )
 
 
 @contextmanager
@@ -83,6 +101,7 @@ def open_session(
 
 
 def show_placement(figures: dict[str, Any]) -> None:
+    show_watched(figures)
     numa, lines = figures["numa"], []
     if ranks := figures.get("ranks"):
         rows = [

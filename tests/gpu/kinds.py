@@ -9,6 +9,7 @@ import yaml
 
 import tensorsmith
 from tests.onnx_files import normal, parse
+from tests.tiered_towers import large_weights, skewed_batch, write_tiered
 from tests.towers import tower_batch, tower_logits, write_recipe, write_tower
 
 TOKENS = np.random.default_rng(0).integers(3, 331, 37).tolist()
@@ -111,6 +112,12 @@ def tower(folder):
     )
 
 
+def tiered_tower(folder):
+    batches = [skewed_batch(rows, items) for rows, items in ((1, 1), (37, 5), (3, 2))]
+    answers = [(each, None, tower_logits(each, large_weights())) for each in batches]
+    return Case(write_tiered(folder), 0.0, answers)
+
+
 def _from_onnx(folder, model, batches, error=0.0, **sections):
     source = onnx.reference.ReferenceEvaluator(model)
     answers = [(batch, None, source.run(None, batch)[0]) for batch in batches]
@@ -168,7 +175,7 @@ def pictures(folder):
     return _from_onnx(folder, model, [{"pixels": normal(3, 3, 13, 11)}], axes=axes)
 
 
-def routed_ranker(folder):
+def routed_ranker(folder, rows=23, **sections):
     import torch
 
     from tests.lora import save_adapter, with_adapter
@@ -176,13 +183,14 @@ def routed_ranker(folder):
 
     adapters = {"lora": {"a": "a", "b": "b"}, "max_rank": 4, "router": {"torch": "router.py:build"}}
     axes = {"batch": {"min": 1, "opt": 4, "max": 9}, "ids": {"min": 1, "opt": 9, "max": 40}}
-    write_model(folder, **RANKER, adapters=adapters, axes=axes)
+    source = RANKER | {"init": RANKER["init"].replace("(23,", f"({rows},")}
+    write_model(folder, **source, adapters=adapters, axes=axes, **sections)
     (folder / "router.py").write_text(ROUTER)
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
         model = runpy.run_path(str(folder / "model.py"))["build"]().eval()
     heads = [with_adapter(model, save_adapter(model, folder / name, seed)) for seed, name in enumerate("ab")]
-    batch = {"ids": ids(23, 19), "starts": np.array([0, 0, 3, 11, 12, 19]), "x": floats(6, 10)}
+    batch = {"ids": ids(rows, 19), "starts": np.array([0, 0, 3, 11, 12, 19]), "x": floats(6, 10)}
     with torch.no_grad():
         tensors = {name: torch.from_numpy(each) for name, each in batch.items()}
         a, b, base = (each(**tensors).numpy() for each in (*heads, model))
@@ -191,6 +199,10 @@ def routed_ranker(folder):
     return Case(
         folder / "recipe.yaml", 0.0, [(batch, None, routed), (batch, ["b", None, "a", "a", None, "b"], named)]
     )
+
+
+def tiered_routed_ranker(folder):
+    return routed_ranker(folder, 20_011, passes={"place_tables": {"memory": "128KiB"}})
 
 
 def _decoder(folder, family, error, passes, adapters=(), **config):
@@ -240,6 +252,7 @@ def mixture(folder):
 
 QUICK = (
     (tower, "fp16"),
+    (tiered_tower, "fp16"),
     (encoder, "fp32"),
     (int8_encoder, "fp16"),
     (pictures, "fp16"),
@@ -247,6 +260,14 @@ QUICK = (
 )
 REST = tuple(
     (kind, "fp16")
-    for kind in (distilbert, routed_ranker, int4_decoder, capped_decoder, unpaged_decoder, mixture)
+    for kind in (
+        distilbert,
+        routed_ranker,
+        tiered_routed_ranker,
+        int4_decoder,
+        capped_decoder,
+        unpaged_decoder,
+        mixture,
+    )
 )
 KINDS = tuple(kind for kind, _ in (*QUICK, *REST))

@@ -133,6 +133,7 @@ def test_the_provider_takes_every_node_and_replays_decode_steps(environment, bui
     found = dry_run(environment, [built(*each)[1] for each in kinds.QUICK])
     by_kind = dict(zip((kind for kind, _ in kinds.QUICK), found, strict=True))
     assert by_kind[kinds.tower]["shapes"] == {"logits": [16, 3]}
+    assert by_kind[kinds.tiered_tower]["tables"]["films"]["misses"] > 0
     assert {"Attention", "MatMulNBits", "BiasGelu"} <= set(by_kind[kinds.int8_encoder]["operators"])
     assert {"MaxPool", "Elu"} <= set(by_kind[kinds.pictures]["operators"])
     assert by_kind[kinds.adapted_decoder]["replays"] > 20
@@ -236,6 +237,17 @@ def test_threads_share_the_buffers_and_keep_their_answers(built, load_on_host):
         for wrong in (-1, 50):
             with pytest.raises(InputError, match=r"user.*0 to 49"):
                 engine.run(tower_batch(2) | {"user": np.array([0, wrong])})
+
+
+def test_tiered_tables_stay_on_the_host(built, load_on_host):
+    _, artifact = built(kinds.tiered_tower, "fp16")
+    sizes = {name: each.bytes for name, each in read_manifest(artifact).files.items()}
+    assert sum(size for name, size in sizes.items() if name.startswith("cuda/model")) < 50_000
+    with load_on_host(artifact) as engine:
+        assert engine.run(tower_batch(0))["logits"].shape == (0, 3)
+        engine.run(tower_batch(9, 4))
+        films = engine.stats()["tables"]["films"]
+    assert films["hits"] + films["misses"] == 36
 
 
 def test_a_computed_id_is_checked_before_the_device(tmp_path, load_on_host):

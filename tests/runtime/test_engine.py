@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tensorsmith
-from tensorsmith.runtime.tables import huge_pages as tables
+from tensorsmith.runtime.tables.pages import has_huge_pages
 from tests.onnx_files import normal, parse
 from tests.towers import python, tower_batch, tower_logits, write_recipe
 
@@ -88,7 +88,7 @@ def test_loading_needs_no_compiler_and_reports_nothing_home(artifact):
 
 
 def test_a_large_table_is_held_in_memory_and_outlives_its_file(tmp_path):
-    if not tables.SETTING.exists() or "[never]" in tables.SETTING.read_text():
+    if not has_huge_pages():
         pytest.skip("this system has no transparent huge pages")
     table = normal(40_001, 67)
     model = parse("g (int64[batch] ids) => (float[batch, 67] y) { y = Gather(table, ids) }", table=table)

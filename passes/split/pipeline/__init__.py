@@ -17,8 +17,9 @@ from tensorsmith.passes.base import PassLog
 from tensorsmith.passes.fuse.sizes import Sizes
 from tensorsmith.passes.split.pipeline.balance import Plan, balance
 from tensorsmith.passes.split.pipeline.costs import Costs
-from tensorsmith.passes.split.pipeline.flow import COPIED_BYTES, Flow, is_updated_pool, stored_bytes
+from tensorsmith.passes.split.pipeline.flow import COPIED_BYTES, Flow, is_updated_pool
 from tensorsmith.passes.split.pipeline.places import find_places, group_by_tables
+from tensorsmith.passes.split.sizes import stored_bytes
 from tensorsmith.signature import Signature
 from tensorsmith.split import Leg
 from tensorsmith.units import format_bytes

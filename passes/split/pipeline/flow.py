@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 import onnx_ir as ir
 
 from tensorsmith.decoder import POOL_OUT
@@ -11,6 +9,7 @@ from tensorsmith.dialect import DOMAIN, embedding_bag, experts, linear, weight_r
 from tensorsmith.graph.builder import has_subgraph, required, tensor_of
 from tensorsmith.graph.checking import SMALL_ELEMENTS
 from tensorsmith.graph.extraction import reads
+from tensorsmith.passes.split.sizes import stored_bytes
 
 LAYERS = (linear.OP_TYPE, experts.OP_TYPE, embedding_bag.OP_TYPE, weight_rows.OP_TYPE)
 CONVOLUTIONS = ("Conv", "ConvTranspose", "ConvInteger", "QLinearConv")
@@ -83,7 +82,3 @@ class Flow:
 def is_updated_pool(value: ir.Value) -> bool:
     node = value.producer()
     return node is not None and node.domain == DOMAIN and str(value.name).startswith(POOL_OUT)
-
-
-def stored_bytes(weights: Iterable[ir.Value]) -> int:
-    return sum(tensor_of(value).nbytes for value in weights)

@@ -11,7 +11,8 @@ import onnx_ir as ir
 from tensorsmith.dialect import causal_attention, grouped_lora, linear, paged_attention
 from tensorsmith.graph.extraction import reads
 from tensorsmith.passes.fuse.matching import is_op
-from tensorsmith.passes.split.pipeline.flow import Flow, stored_bytes
+from tensorsmith.passes.split.pipeline.flow import Flow
+from tensorsmith.passes.split.sizes import stored_bytes
 
 COPIED_SHARE = 0.01
 """A table below this share of the weights may be stored by two stages."""

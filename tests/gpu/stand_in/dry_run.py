@@ -21,7 +21,8 @@ def dry_run(folder):
     with tensorsmith.load(folder, "cuda") as engine:
         for name in COUNTERS:
             counter(name).value = 0
-        parts = engine._executor.session.get_provider_graph_assignment_info()
+        device = engine._executor._device if manifest.targets["cuda"].host else engine._executor
+        parts = device.session.get_provider_graph_assignment_info()
         operators = {node.op_type for part in parts if "CUDA" in part.ep_name for node in part.get_nodes()}
         found = {"operators": sorted(operators)}
         if manifest.decoder:

@@ -1,4 +1,4 @@
-"""Tiered tables stay on the host, and a GPU's graph is fed their results. No GPU runs here: the graphs run on the CPU."""
+"""Tiered tables stay on the host, and a GPU's graph is fed their results. Both graphs run on the CPU here."""
 
 import numpy as np
 import pytest
