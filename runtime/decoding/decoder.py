@@ -23,6 +23,7 @@ from tensorsmith.runtime.decoding.chat import ChatTemplate
 from tensorsmith.runtime.decoding.driver import Driver
 from tensorsmith.runtime.decoding.overlapped_batcher import OverlappedBatcher
 from tensorsmith.runtime.decoding.prompts import Prompt, Prompts
+from tensorsmith.runtime.decoding.pump import Pump
 from tensorsmith.runtime.decoding.requests import Generation, Request, Scoring, Settings
 from tensorsmith.runtime.decoding.results import Completion
 from tensorsmith.runtime.decoding.stepper import (
@@ -65,16 +66,17 @@ class Decoder:
         """`adapters` is for a graph with adapter inputs."""
         self.record = record
         self._adapters = adapters
-        self._tokenizer = Tokenizer(text_files[TOKENIZER]) if TOKENIZER in text_files else None
+        self.tokenizer = Tokenizer(text_files[TOKENIZER]) if TOKENIZER in text_files else None
         self._chat = None
-        if self._tokenizer and CHAT_TEMPLATE in text_files:
+        if self.tokenizer and CHAT_TEMPLATE in text_files:
             self._chat = ChatTemplate(text_files[CHAT_TEMPLATE], record.special_tokens)
-        self.prompts = Prompts(record, self._tokenizer)
+        self.prompts = Prompts(record, self.tokenizer)
         slots = adapters.slots if adapters else None
         if slots:
             executor.share(slots)
         self._batcher = _open_batcher(executor, record, slots)
         self._driver = Driver(self._batcher)
+        self._pump = Pump(self._driver)
 
     def generate(
         self,
@@ -105,7 +107,7 @@ class Decoder:
         requests = self._generations(
             [self.prompts.one(prompt)], max_new_tokens, adapter, temperature, ignore_eos, options
         )
-        stream = Stream(self._driver, requests[0])
+        stream = Stream(self._driver, self._pump, requests[0])
         self._driver.submit(requests)
         return stream
 
@@ -233,10 +235,10 @@ class Decoder:
         stop = arguments.stop_strings(options.get("stop"))
         stop_tokens = set() if arguments.flag("ignore_eos", ignore_eos) else set(self.record.stop_tokens)
         if stop:
-            if self._tokenizer is None:
+            if self.tokenizer is None:
                 raise InputError("stop strings need a tokenizer, and this model has none. Leave out stop")
             # A special token has no text in which to find it.
-            stop_tokens |= {token for token, text in self._tokenizer.special.items() if text in stop}
+            stop_tokens |= {token for token, text in self.tokenizer.special.items() if text in stop}
         logprobs = options.get("logprobs")
         if isinstance(logprobs, bool):
             logprobs = 0 if logprobs else None
@@ -246,7 +248,7 @@ class Decoder:
             frozenset(stop_tokens),
             stop,
             None if logprobs is None else arguments.whole("logprobs", logprobs, 0, self.record.vocabulary),
-            self._tokenizer,
+            self.tokenizer,
             SHARED if cached else None,
             time.perf_counter(),
         )

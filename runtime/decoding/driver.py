@@ -34,10 +34,12 @@ class Driver:
 
     def wait(self, request: Request, tokens: int | None = None) -> None:
         """Returns when `request` has ended, or has more than `tokens` tokens."""
+        self.wait_until(
+            lambda: request.outcome is not None or (tokens is not None and len(request.tokens) > tokens)
+        )
 
-        def ready() -> bool:
-            return request.outcome is not None or (tokens is not None and len(request.tokens) > tokens)
-
+    def wait_until(self, ready: Callable[[], bool]) -> None:
+        """Any thread may call `ready`. It must hold once the requests that it looks at have ended."""
         if ready():
             return
         bell, process = Bell(), os.getpid()

@@ -119,6 +119,8 @@ class Scheduler(Generic[S]):
                 sequence.blocks.append(block)
             sequence.published, sequence.computed = len(found), len(found) * size
             self._counters.cached_tokens += sequence.computed
+            if sequence.cached is None:
+                sequence.cached = sequence.computed
             if chunk := self._extend(sequence, left):
                 chunks.append(chunk)
                 left -= chunk.stop - chunk.start

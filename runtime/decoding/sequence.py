@@ -25,6 +25,8 @@ class TokenSequence:
         self.adapter = adapter
         self.slot = BASE
         """Where its adapter lies during a step."""
+        self.cached: int | None = None
+        """How many tokens the prefix cache had when it first ran. None until then."""
         self.forget()
 
     def forget(self) -> None:

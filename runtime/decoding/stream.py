@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Self
 
 from tensorsmith.runtime.decoding.driver import Driver
+from tensorsmith.runtime.decoding.pump import Notify, Post, Pump
 from tensorsmith.runtime.decoding.requests import Generation
 from tensorsmith.runtime.decoding.results import Completion, Piece
 
@@ -15,8 +16,9 @@ class Stream:
     One thread reads at a time. Tokens that other callers' steps make meanwhile are kept until they are read.
     """
 
-    def __init__(self, driver: Driver, request: Generation) -> None:
+    def __init__(self, driver: Driver, pump: Pump, request: Generation) -> None:
         self._driver = driver
+        self._pump = pump
         self._request = request
         self._transcript = request.transcript()
         self._read = 0
@@ -51,6 +53,35 @@ class Stream:
             reason = request.finish_reason()
             text += self._transcript.finish()
         return Piece(text, tokens, reason, *request.scores(start, self._read))
+
+    def follow(self, post: Post, notify: Notify, *, every_token: bool = True) -> None:
+        """Has the decoder's pump run its steps, for a reader that takes a piece only when one is `ready`.
+
+        `notify` is posted at its first token and at its end, and with `every_token` for those between.
+        """
+        self._pump.follow(self._request, post, notify, every_token=every_token)
+
+    @property
+    def ready(self) -> bool:
+        """Whether there is a next piece, or an error, that takes no waiting."""
+        return not self._ended and (self.finished or self.generated > self._read)
+
+    @property
+    def finished(self) -> bool:
+        """Whether it has all its tokens, read or not."""
+        return self._request.outcome is not None
+
+    def raise_if_failed(self) -> None:
+        self._request.finish_reason()
+
+    @property
+    def generated(self) -> int:
+        return len(self._request.tokens) - self._request.prompt_tokens
+
+    @property
+    def cached_tokens(self) -> int | None:
+        """How many of the prompt's tokens the prefix cache had. None until it has run."""
+        return self._request.cached
 
     def completion(self) -> Completion:
         """Waits for the end, and returns the whole, whatever was read of it."""

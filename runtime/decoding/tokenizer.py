@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Sequence
 
 import tokenizers
@@ -13,6 +14,12 @@ from tensorsmith.errors import ArtifactError, InputError, RunError
 
 BROKEN = "\N{REPLACEMENT CHARACTER}"
 LONGEST_CONTEXT = 8
+BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+BYTE_OF_LETTER = {chr(byte): byte for byte in _VISIBLE} | {
+    chr(256 + place): byte for place, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)))
+}
+"""A byte-level vocabulary writes visible bytes as themselves, and the others in order from U+0100."""
 
 
 class Tokenizer:
@@ -51,6 +58,20 @@ class Tokenizer:
     def is_text(self, token: int) -> bool:
         """A model's vocabulary is often padded beyond its tokenizer's."""
         return token not in self.special and self._inner.id_to_token(token) is not None
+
+    def spelling(self, token: int) -> bytes | None:
+        """Its bytes in the middle of a text, which may be part of a character. None if it has no such token."""
+        if (name := self._inner.id_to_token(token)) is None:
+            return None
+        if token in self.special:
+            return str(self.special[token]).encode()
+        if BROKEN in (alone := self.decode([token])):
+            if byte := BYTE_TOKEN.fullmatch(name):
+                return bytes.fromhex(byte[1])
+            if BYTE_OF_LETTER.keys() >= set(name):
+                return bytes(BYTE_OF_LETTER[letter] for letter in name)
+        # The first token of a text may lose its space.
+        return self.decode([token, token])[len(alone) :].encode()
 
     def context(self, prompt: Sequence[int]) -> list[int]:
         """The last few tokens of `prompt` that are whole characters. What follows them keeps its first space."""
