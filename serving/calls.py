@@ -61,6 +61,12 @@ def expired(*, started: bool) -> Refusal:
     return Shed("deadline", "the deadline passed before the request could start. Try again")
 
 
+def too_much(problem: str, limit: str, key: str) -> Refusal:
+    return Refusal(
+        413, f"the request {problem}, and the limit is {limit}. Send less at once, or raise limits.{key}"
+    )
+
+
 def status_of(error: BaseException) -> int:
     if isinstance(error, Refusal):
         return error.status

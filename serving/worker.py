@@ -6,21 +6,24 @@ import asyncio
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 
 from tensorsmith.artifact.manifest import Manifest
 from tensorsmith.decoder import INPUT_IDS
 from tensorsmith.errors import InputError, RunError, TensorsmithError
 from tensorsmith.gpu import GPU_TARGETS
+from tensorsmith.hashing import hash_json
 from tensorsmith.runtime.admission import admit_tokens
-from tensorsmith.runtime.engine import Engine
+from tensorsmith.runtime.engine import Engine, adapter_hash
 from tensorsmith.serving.batching import Batcher, Outcomes
-from tensorsmith.serving.calls import Refusal
+from tensorsmith.serving.calls import too_much
 from tensorsmith.serving.config import Config
-from tensorsmith.serving.joining import Joiner, Request
+from tensorsmith.serving.joining import Joiner, Request, choice_of
 from tensorsmith.serving.metrics import Metrics
 from tensorsmith.signature import Batch
 from tensorsmith.synthetic import synthetic_batch
 from tensorsmith.units import format_bytes
+from tensorsmith.version import VERSION
 
 DECODER_LANES = 4
 """A decoder joins its callers' tokens itself."""
@@ -30,6 +33,14 @@ class Worker:
     def __init__(self, engine: Engine, manifest: Manifest, config: Config, metrics: Metrics) -> None:
         """It takes over `engine`, and returns when that has answered."""
         self.engine = engine
+        files = [manifest.files[name].sha256 for name in manifest.files_of(engine.target)]
+        self.fingerprint = hash_json([manifest.id, engine.target, files, VERSION])
+        """Of all that its answers depend on, but for adapters."""
+        own = manifest.adapters.files if manifest.adapters else {}
+        self.adapters = {name: manifest.files[file].sha256 for name, file in own.items()}
+        """The hash of each one in service."""
+        self.changes = 0
+        """It is odd while an adapter is being changed."""
         self._manifest = manifest
         self._limits = config.limits
         self._observe_batch = metrics.batch_observer(engine.target)
@@ -50,19 +61,32 @@ class Worker:
             inputs = admit_tokens(self._manifest.signature, inputs)
             request = Request(inputs, adapter, len(inputs[INPUT_IDS]), (), None)
             if (size := 4 * inputs[INPUT_IDS].size * decoder.vocabulary) > limits.logits:
-                raise _too_much(
+                raise too_much(
                     f"asks for {format_bytes(size)} of logits", format_bytes(limits.logits), "logits"
                 )
         else:
             request = self._joiner.admit(inputs, adapter)
         if request.rows > limits.rows:
-            raise _too_much(f"has {request.rows:,} rows", f"{limits.rows:,}", "rows")
+            raise too_much(f"has {request.rows:,} rows", f"{limits.rows:,}", "rows")
         if INPUT_IDS in inputs and (tokens := inputs[INPUT_IDS].size) > limits.tokens:
-            raise _too_much(f"has {tokens:,} tokens", f"{limits.tokens:,}", "tokens")
+            raise too_much(f"has {tokens:,} tokens", f"{limits.tokens:,}", "tokens")
         return request
 
     def submit(self, inputs: Batch, adapter: str | None, deadline: float) -> asyncio.Future[Batch]:
         return self.batcher.submit(self.admit(inputs, adapter), deadline)
+
+    def change_adapter(self, name: str, folder: Path | None) -> None:
+        """Loads it or, without a folder, unloads it. For one thread at a time."""
+        self.changes += 1
+        try:
+            if folder:
+                self.engine.load_adapter(name, folder)
+                self.adapters[name] = adapter_hash(self.engine, name)
+            else:
+                self.engine.unload_adapter(name)
+                del self.adapters[name]
+        finally:
+            self.changes += 1
 
     def close(self, *, wait: bool) -> None:
         self._threads.shutdown(wait)
@@ -79,7 +103,9 @@ class Worker:
     def _find_fault(self, request: Request, error: RunError) -> Batch | TensorsmithError:
         """A request that fails twice, with a good one answered in between, is one that the model cannot take."""
         try:
-            self.engine.run(self._probe, request.adapter)
+            self.engine.run(
+                self._probe, choice_of(request.adapter, self._manifest.signature.count_rows(self._probe))
+            )
         except TensorsmithError:
             return error
         (outcome,) = self._joiner.run(self.engine.run, [request])
@@ -107,9 +133,3 @@ class Worker:
             return batch
         self.engine.run(batch := synthetic_batch(self._manifest.signature, sizes, positive=True))
         return batch
-
-
-def _too_much(problem: str, limit: str, key: str) -> Refusal:
-    return Refusal(
-        413, f"the request {problem}, and the limit is {limit}. Send less at once, or raise limits.{key}"
-    )

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from tensorsmith.serving.http.admin import admin_routes
 from tensorsmith.serving.http.openapi import description_route
 from tensorsmith.serving.http.routes import Route
 from tensorsmith.serving.http.scraping import metrics_routes
+from tensorsmith.serving.inference.routes import inference_routes
+from tensorsmith.serving.openai.routes import openai_routes
 from tensorsmith.serving.service import Service
 
-GROUPS = (metrics_routes,)
+GROUPS = (inference_routes, admin_routes, metrics_routes, openai_routes)
 
 
 def routes_of(service: Service, *, keyed: bool) -> list[Route]:
