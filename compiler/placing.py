@@ -17,6 +17,7 @@ from tensorsmith.passes.place_tables.counting import BatchError, UseCounter, rea
 from tensorsmith.passes.place_tables.placing import check_placing, nothing_to_place
 from tensorsmith.passes.split import Split
 from tensorsmith.progress import Progress
+from tensorsmith.runtime.tables.timing import time_layouts
 from tensorsmith.signature import Signature
 
 ONNX_UNBOUNDED = (
@@ -55,7 +56,7 @@ def read_log(
     with reading(path), progress.stage("Read the access log", 1) as advance:
         log: AccessLog
         if source.decoder:
-            log = WindowLog(path, source.decoder, source.text_files)
+            log = WindowLog(path, source.decoder.vocabulary, source.decoder.context, source.text_files)
         else:
             log = open_log(path, signature, source.preprocessing, counter.inputs, counter.shapes_only)
         done = 0.0
@@ -119,4 +120,5 @@ def _ask(recipe: Recipe, logged: Logged) -> Ask:
     asked = recipe.passes.place_tables
     if asked is None:
         return Ask()
-    return Ask(asked.memory, asked.layout, logged.use, logged.uncounted)
+    timer = time_layouts if "cpu" in recipe.targets or asked.memory else None
+    return Ask(asked.memory, asked.layout, logged.use, logged.uncounted, timer)

@@ -16,7 +16,7 @@ from tensorsmith.compiler.data.opening import array_files, check_exists, list_fi
 from tensorsmith.compiler.data.pool import Pool, conform
 from tensorsmith.compiler.data.windows.loading import WINDOW, Windows
 from tensorsmith.compiler.data.windows.pools import MASK, open_windows
-from tensorsmith.decoder import INPUT_IDS, DecoderRecord
+from tensorsmith.decoder import INPUT_IDS
 from tensorsmith.errors import DataError, InputError
 from tensorsmith.hashing import hash_file, hash_json
 from tensorsmith.settings.values import suggest
@@ -186,9 +186,9 @@ class _Samples(AccessLog):
 class WindowLog(AccessLog):
     """A decoder's log. Each part is one window, as the feed of a step."""
 
-    def __init__(self, path: Path, record: DecoderRecord, text_files: Mapping[str, bytes]) -> None:
-        self._path, self._width = path, min(WINDOW, record.context)
-        self._pool = pool = open_windows(path, text_files, record.vocabulary, self._width, shared=False)
+    def __init__(self, path: Path, vocabulary: int, context: int, text_files: Mapping[str, bytes]) -> None:
+        self._path, self._width = path, min(WINDOW, context)
+        self._pool = pool = open_windows(path, text_files, vocabulary, self._width, shared=False)
         self.files, self.notes, self.noun = pool.files, pool.notes, pool.noun
         for file in array_files(path, self.files):
             _check_names(file, [INPUT_IDS, MASK], [INPUT_IDS])

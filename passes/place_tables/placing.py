@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -15,12 +15,12 @@ from tensorsmith.graph.builder import tensor_of
 from tensorsmith.passes.place_tables import curves
 from tensorsmith.passes.place_tables.budget import Budget, minimum, resident
 from tensorsmith.passes.place_tables.counting import readers
+from tensorsmith.passes.place_tables.interleaving import Timer, choose_layouts
 from tensorsmith.passes.place_tables.loads import loads
-from tensorsmith.passes.place_tables.order import order_rows
+from tensorsmith.passes.place_tables.order import order_rows, rounds_for
 from tensorsmith.passes.place_tables.placement import Placement, PlacementLog
 from tensorsmith.passes.place_tables.table import Option, Table
-from tensorsmith.passes.place_tables.tally import SEED
-from tensorsmith.passes.place_tables.use import Use
+from tensorsmith.passes.place_tables.use import SEED, Use
 from tensorsmith.units import format_bytes
 
 NAME = "place_tables"
@@ -29,10 +29,6 @@ TIED = (
     "a layer reads all of it too, so it stays in memory with that layer, outside the budget. Name it under "
     "`quantize_tables.tables` for a copy of its own"
 )
-CLEAR_GAIN = 1.1
-
-Timer = Callable[[Table], tuple[float, float]]
-"""The seconds that some of a table's lookups take on this machine: in rows, and interleaved."""
 
 
 @dataclass(frozen=True)
@@ -43,20 +39,21 @@ class Ask:
     uncounted: Mapping[str, str] = field(default_factory=dict)
     """Why the log says nothing of a table, by its name."""
     timer: Timer | None = None
-    """For `auto`. None where no target reads either layout."""
+    """For `auto`. None where no target has the native kernel, which alone can interleave."""
 
 
 def place_tables(processes: Sequence[Sequence[ir.Model]], ask: Ask) -> PlacementLog:
     """Changes the graphs in place. Each process runs some of them, and has `ask.memory` for their tables."""
     log = PlacementLog(NAME, memory=ask.memory)
     tables = _survey(processes, ask, log)
-    for own in tables:
-        _choose_layouts(own, ask, log)
+    if ask.layout == "auto" and ask.timer:
+        choose_layouts(tables, ask.memory, ask.timer, log)
     budgets = [Budget(own) for own in tables]
     chosen = [budget.divide(ask.memory) for budget in budgets]
+    rounds = rounds_for(sum(len(table.use.bags.ids) for own in tables for table in own))
     for rank, (budget, options) in enumerate(zip(budgets, chosen, strict=True)):
         for table, option, tried in zip(budget.tables, options, budget.options, strict=True):
-            log.tables.append(_place(table, option, tried, rank if len(processes) > 1 else None, log))
+            log.tables.append(_place(table, option, tried, rounds, rank if len(processes) > 1 else None, log))
     log.resident_bytes = max(map(resident, chosen))
     log.hit_rate = curves.hit_rate(budgets, chosen)
     log.curve = curves.overall_curve(budgets, max(map(minimum, tables)), ask.memory)
@@ -126,30 +123,11 @@ def _find(model: ir.Model, ask: Ask, log: PlacementLog) -> list[Table]:
     return tables
 
 
-def _choose_layouts(tables: Sequence[Table], ask: Ask, log: PlacementLog) -> None:
-    if ask.layout != "auto" or ask.timer is None:
-        return
-    for table in tables:
-        # With a budget and no log, a table that does not fit has no pinned rows to lay out.
-        pins = len(table.hottest) or ask.memory is None or table.whole()[0].bytes <= ask.memory
-        if not table.wide_formats or not pins:
-            continue
-        plain, interleaved = ask.timer(table)
-        table.interleaved = plain > CLEAR_GAIN * interleaved
-        if ask.memory is not None and minimum(tables) > ask.memory:
-            table.interleaved = False
-        log.notes.append(
-            f"{table.lookup.name}: interleaved rows measured {plain / interleaved:.2f} times as fast as plain ones "
-            f"({interleaved * 1e6:.0f} against {plain * 1e6:.0f} µs), and {CLEAR_GAIN} times is a clear gain. "
-            f"Its layout is {'interleaved' if table.interleaved else 'rows'}"
-        )
-
-
 def _place(
-    table: Table, option: Option, tried: Sequence[Option], rank: int | None, log: PlacementLog
+    table: Table, option: Option, tried: Sequence[Option], rounds: int, rank: int | None, log: PlacementLog
 ) -> Placement:
     lookup, holding = table.lookup, option.holding
-    order, by = order_rows(table, holding)
+    order, by = order_rows(table, holding, rounds)
     layout = Layout(order, holding.pinned, holding.cached, table.interleaved)
     lookup.table.const_value = PlacedTensor(tensor_of(lookup.table), layout)
 

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from tensorsmith.passes.place_tables.use import NEVER, Bags, HeldOut, Use
+from tensorsmith.passes.place_tables.use import NEVER, SEED, Bags, HeldOut, Use
 from tensorsmith.signature import Array
 
-SEED = 0
 MOST_GAPS = 1 << 17
 LEAST_WAITING = 1 << 18
 """Ids wait to be merged in bulk, since a merge copies all that is known."""

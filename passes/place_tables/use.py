@@ -8,6 +8,7 @@ import numpy as np
 
 from tensorsmith.signature import Array
 
+SEED = 0
 NEVER = np.iinfo(np.int64).max
 """The gap before a row's first lookup."""
 
