@@ -7,7 +7,8 @@ from html import escape
 
 from tensorsmith.artifact import REPORT_MARK
 from tensorsmith.artifact.manifest import Manifest
-from tensorsmith.compiler.report import tables
+from tensorsmith.compiler.report import placement, tables
+from tensorsmith.compiler.report.plot import PLOT_STYLE, hit_rate_plot
 from tensorsmith.compiler.report.records import Record
 from tensorsmith.compiler.report.tables import Table
 from tensorsmith.compiler.report.targets import builds
@@ -33,18 +34,49 @@ def render_report(manifest: Manifest, validation: Record) -> bytes:
             parts += [f"<p>{escape(record['diagnosis'] or '')}</p>"]
     parts.append(_items(tables.remarks(manifest, validation)))
     details = (tables.tensors, tables.passes, tables.declined, tables.precisions)
-    for table in (*tables.gates(validation), *builds(manifest), *(make(manifest) for make in details)):
-        if table.rows:
-            parts += [f"<h2>{escape(table.title)}</h2>", _grid(table)]
+    parts += _sections([*tables.gates(validation), *builds(manifest)])
+    parts += _hit_rates(manifest)
+    parts += _sections([*placement.table_storage(manifest), *(make(manifest) for make in details)])
     versions = ", ".join(f"{name} {version}" for name, version in manifest.versions.items())
     parts += ["<h2>Build</h2>", _items([f"id {manifest.id}", versions])]
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f"<title>{escape(manifest.name)}{REPORT_MARK}<style>{STYLE}</style></head>\n<body>\n"
+        f"<title>{escape(manifest.name)}{REPORT_MARK}<style>{STYLE}{PLOT_STYLE}</style></head>\n<body>\n"
         + "\n".join(parts)
         + "\n</body></html>\n"
     ).encode(errors="backslashreplace")
+
+
+def _sections(found: Iterable[Table]) -> list[str]:
+    return [f"<h2>{escape(table.title)}</h2>\n{_grid(table)}" for table in found if table.rows]
+
+
+def _hit_rates(manifest: Manifest) -> list[str]:
+    log = placement.placement_log(manifest)
+    if not log or not log["curve"]:
+        return []
+    parts = [
+        "<h2>Hit rate against memory</h2>",
+        f"<p>{escape(placement.caption(log))}</p>",
+        hit_rate_plot("All tables", log["curve"], log["memory"], log["hit_rate"]),
+        f"<details><summary>As figures</summary>{_grid(placement.budgets(log))}</details>",
+    ]
+    own = [
+        hit_rate_plot(
+            placement.label(each),
+            each["curve"],
+            None if each["pinned_rows"] is None else each["resident_bytes"],
+            each["hit_rate"],
+        )
+        for each in log["tables"]
+        if each["curve"]
+    ]
+    if len(own) > 1:
+        parts.append(
+            f"<details><summary>Each table, against its own memory</summary>{''.join(own)}</details>"
+        )
+    return parts
 
 
 def _items(lines: Iterable[str]) -> str:
