@@ -32,6 +32,23 @@ def trained(tmp_path_factory):
     return copy
 
 
+def ranker_in_torch(folder):
+    """The held-out inputs, their labels, and PyTorch's scores."""
+    model = runpy.run_path(str(folder / "model.py"))["build"]().eval()
+    model.load_state_dict(load_file(folder / "generated/weights.safetensors"))
+    batch = dict(np.load(folder / "generated/held_out.npz"))
+    liked = batch.pop("label") == 1
+    return (
+        batch,
+        liked,
+        model(**{name: torch.from_numpy(each) for name, each in batch.items()}).detach().numpy(),
+    )
+
+
+def auc(scores, liked):
+    return np.mean(scores[liked, None] > scores[~liked])
+
+
 def test_ranker(trained, tmp_path):
     folder = trained / "ranker"
     out = tensorsmith.compile(folder / "recipe.yaml", tmp_path / "out")
@@ -43,13 +60,21 @@ def test_ranker(trained, tmp_path):
     )
     assert sum(table["bytes_before"] for table in tables) > 4 * sum(table["bytes_after"] for table in tables)
 
-    model = runpy.run_path(str(folder / "model.py"))["build"]().eval()
-    model.load_state_dict(load_file(folder / "generated/weights.safetensors"))
-    batch = {
-        name: array for name, array in np.load(folder / "generated/held_out.npz").items() if name != "label"
-    }
-    expected = model(**{name: torch.from_numpy(array) for name, array in batch.items()}).detach().numpy()
+    batch, _, expected = ranker_in_torch(folder)
     assert np.corrcoef(tensorsmith.load(out).run(batch)["output"], expected)[0, 1] > 0.998
+
+
+def test_ranker_by_use(trained, tmp_path):
+    folder = trained / "ranker"
+    out = tensorsmith.compile(folder / "by-use.yaml", tmp_path / "out")
+    weights = load_file(folder / "generated/weights.safetensors")
+    whole = sum(weights[f"{name}.weight"].nbytes for name in ("user", "film", "genres", "history"))
+    files = list(out.glob("cpu/*.table"))
+    assert len(files) == 4
+    assert whole >= 8 * sum(path.stat().st_size for path in files)
+
+    batch, liked, expected = ranker_in_torch(folder)
+    assert abs(auc(tensorsmith.load(out).run(batch)["output"], liked) - auc(expected, liked)) < 0.001
 
 
 def test_routed_ranker(trained, tmp_path):
@@ -72,9 +97,7 @@ def test_routed_ranker(trained, tmp_path):
     assert np.bincount(found["adapter"], minlength=len(heads)).min() > 0.05 * len(liked)
     assert np.corrcoef(found["output"], expected)[0, 1] > 0.998
 
-    ours, pytorch, unrouted = (
-        np.mean(scores[liked, None] > scores[~liked]) for scores in (found["output"], expected, base)
-    )
+    ours, pytorch, unrouted = (auc(scores, liked) for scores in (found["output"], expected, base))
     assert abs(ours - pytorch) < 0.001
     assert ours > unrouted
     for head in heads:
