@@ -18,6 +18,7 @@ from tensorsmith.cli import (
     planning,
     recipes,
     running,
+    serving,
     shipping,
     topology,
 )
@@ -41,6 +42,7 @@ def main() -> None:
         ("topology", topology.topology),
         ("build", building.build),
         ("plan", planning.plan),
+        ("serve", serving.serve),
         ("ship", shipping.ship),
     ):
         app.command(name, no_args_is_help=name not in ("schema", "topology"))(command)
