@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -22,9 +22,10 @@ from tensorsmith.compiler.validation.blame import Blame
 from tensorsmith.compiler.validation.builds import DEVICE_ADVICE, BuildBlame
 from tensorsmith.compiler.validation.gates import Judge
 from tensorsmith.compiler.validation.gpu import open_on_cpu, validate_gpu_target
+from tensorsmith.compiler.validation.opening import open_to_validate
 from tensorsmith.compiler.validation.target import Outcome, validate_target
 from tensorsmith.progress import Progress
-from tensorsmith.runtime.engine import Engine, load
+from tensorsmith.runtime.engine import Engine
 from tensorsmith.targets.gpu.order import Order
 
 ROUNDED_ADAPTERS = (
@@ -76,7 +77,7 @@ def validate_artifact(
                 folder, manifest, target, own, exam, progress, known, adapters, history.scratch
             )
         else:
-            outcome = validate_target(folder, target, own, exam, progress, known, adapters)
+            outcome = validate_target(folder, target, own, exam, progress, known, adapters, just_hashed=True)
         if outcome.inaccurate and ON_CPU in outcome.record and executed(outcome.record):
             outcome.record["diagnosis"] = DEVICE_ADVICE
         elif outcome.inaccurate:
@@ -93,10 +94,17 @@ def validate_artifact(
     if any(record["failures"] for record in records.values()) or not judge.gates.keep_sample:
         return records, {}
 
-    def open_target(target: str) -> Engine:
+    @contextmanager
+    def open_target(target: str) -> Iterator[Engine]:
         if executed(records[target]):
-            return load(folder, target)
-        return open_on_cpu(folder, manifest, target, history.scratch)
+            with open_to_validate(folder, target, Progress(), as_served=False, just_hashed=True) as (
+                engine,
+                _,
+            ):
+                yield engine
+        else:
+            with open_on_cpu(folder, manifest, target, history.scratch) as engine:
+                yield engine
 
     with progress.stage("Keep a sample"):
         return records, _samples(evidence, judges, outcomes, open_target)
@@ -117,7 +125,7 @@ def _samples(
     evidence: Evidence,
     judges: Mapping[str, Judge],
     outcomes: Mapping[str, Outcome],
-    open_target: Callable[[str], Engine],
+    open_target: Callable[[str], AbstractContextManager[Engine]],
 ) -> dict[str, bytes]:
     passed = {target: outcome.marked for target, outcome in outcomes.items() if outcome.marked}
     samples = {SAMPLE: evidence.exam.encode_sample(judges, passed, open_target)}

@@ -16,9 +16,10 @@ from tensorsmith.compiler.validation.adapters.exams import AdapterExams
 from tensorsmith.compiler.validation.adapters.marking import AdapterMarks, mark_adapters
 from tensorsmith.compiler.validation.exam import Exam, Marked
 from tensorsmith.compiler.validation.gates import Judge
+from tensorsmith.compiler.validation.opening import open_to_validate
 from tensorsmith.errors import InputError, RunError
 from tensorsmith.progress import Progress
-from tensorsmith.runtime.engine import Engine, load
+from tensorsmith.runtime.engine import Engine
 
 LATENCY_ADVICE = (
     "No layer is at fault for latency. Try `quantize` or `quantize_tables`, a smaller `opt` under `axes`, or "
@@ -49,9 +50,14 @@ def validate_target(
     progress: Progress,
     known_failures: Sequence[str] = (),
     adapters: AdapterExams | None = None,
+    just_hashed: bool = False,
 ) -> Outcome:
-    with load(folder, target) as engine:
-        return validate_engine(engine, target, judge, exam, progress, known_failures, adapters)
+    as_served = judge.gates.max_latency_ms is not None
+    with open_to_validate(folder, target, progress, as_served=as_served, just_hashed=just_hashed) as opened:
+        engine, notes = opened
+        outcome = validate_engine(engine, target, judge, exam, progress, known_failures, adapters)
+    outcome.record["data"]["notes"] += notes
+    return outcome
 
 
 def validate_engine(

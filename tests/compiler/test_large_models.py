@@ -12,7 +12,7 @@ from tests.onnx_files import normal, parse
 from tests.sources import write_model
 from tests.towers import python, write_recipe
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.heavy]
 
 COMPILE = """
 import sys, tensorsmith
@@ -41,7 +41,6 @@ def compile_within(folder, weight_bytes):
     return folder / "out"
 
 
-@pytest.mark.heavy
 def test_a_torch_table(folder):
     rows = 2_200_000
     init = f"""
@@ -54,9 +53,7 @@ def test_a_torch_table(folder):
     np.testing.assert_allclose(found[0], ((rows - 1) % 977 + 5) / 2 + np.arange(256) / 4, atol=0.15)
 
 
-@pytest.mark.parametrize(
-    "passes", [{}, pytest.param({"quantize": {"weights": "int8"}}, marks=pytest.mark.heavy)]
-)
+@pytest.mark.parametrize("passes", [{}, {"quantize": {"weights": "int8"}}])
 def test_an_onnx_matrix_in_a_subfolder(folder, passes):
     height, width = 16_500, 33_000
     (folder / "data").mkdir()
