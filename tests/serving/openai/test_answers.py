@@ -83,7 +83,9 @@ def test_tokens_and_logprobs_are_the_source_models(client, adapted, name):
     for own, top, row in zip(
         choice.logprobs.token_logprobs, choice.logprobs.top_logprobs, scores, strict=True
     ):
-        assert [own, *top.values()] == pytest.approx([row.max().item(), *row.topk(3).values.tolist()], abs=1e-3)
+        assert [own, *top.values()] == pytest.approx(
+            [row.max().item(), *row.topk(3).values.tolist()], abs=1e-3
+        )
 
 
 @both
