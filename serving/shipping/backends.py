@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 
 import onnx_ir as ir
@@ -18,8 +18,6 @@ from tensorsmith.signature import Signature
 
 PYTHON, ONNX_RUNTIME, TENSORRT = "python", "onnxruntime", "tensorrt"
 
-PLAIN_FIELDS = ("model", "needs", "prepack", "fold_constants", "checked_inputs", "gpu")
-"""A target with any other field set has more to it than one graph."""
 INTEGER_OPERATORS = frozenset(
     {
         *("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"),
@@ -73,12 +71,12 @@ def _needs(manifest: Manifest, record: TargetRecord) -> Iterator[str]:
     if record.split:
         yield "tensorsmith starts the ranks of a split"
         return
+    if record.table_files:
+        yield "tensorsmith reads the tables from their own files"
+    if record.host:
+        yield "tensorsmith looks up tables on the host for the GPU"
     if DOMAIN in record.needs:
         yield "the graph uses tensorsmith's native kernels"
-    elif held := [
-        each.name for each in fields(record) if each.name not in PLAIN_FIELDS and getattr(record, each.name)
-    ]:
-        yield f"tensorsmith holds the engine's {held[0].replace('_', ' ')}"
     if not record.fold_constants:
         yield "the graph must load without constant folding"
     if record.gpu:

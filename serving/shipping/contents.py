@@ -73,6 +73,8 @@ def list_contents(folder: Path, manifest: Manifest, target: str, backend: str) -
         kept = {name: each for name, each in records.items() if name not in others}
         alone = replace(manifest, targets={target: record}, files=kept, incoming={})
         written = {"model.py": MODEL_PY, f"{ARTIFACT}/{MANIFEST}": to_json_bytes(alone.to_json())}
+        # A file in the place of Python's cache, which a polling Triton would take for a change and load again.
+        written["__pycache__"] = b""
         return Contents(folder, {f"{ARTIFACT}/{name}": name for name in kept}, records, written)
     if backend == ONNX_RUNTIME:
         copies = {name.removeprefix(f"{target}/"): name for name in manifest.files_of(target)}

@@ -73,6 +73,8 @@ def add_version(
                 # The config comes first, so that no new version is ever loaded under the old one.
                 if earlier := _settle_config(model, receipt, fate, number):
                     on_failure.callback(earlier.replace, model / CONFIG)
+                elif fate == "written":
+                    on_failure.callback((model / CONFIG).unlink)
                 version.rename(model / version.name)
                 on_failure.pop_all()
             sync(model)

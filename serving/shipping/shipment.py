@@ -18,7 +18,9 @@ from tensorsmith.serving.shipping.config import Batching, make_config
 from tensorsmith.serving.shipping.contents import list_contents
 from tensorsmith.serving.shipping.repository import ConfigFate, Receipt, add_version
 
-NAME = re.compile(r"\w[\w.-]{0,127}")
+NAME = re.compile(r"\w[\w.-]{0,127}", re.ASCII)
+"""Triton's Python backend passes a model's path through a shell, and crashes on a space or an accent."""
+PLAIN_PATH = re.compile(r"[\w./+@:=,-]+", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ def ship(
     name = manifest.name if name is None else name
     _check_destination(folder, repository, name)
     with progress.stage("Checking hashes"):
-        manifest.verify(folder, manifest.files)
+        manifest.verify(folder, manifest.files, hash_tables=True)
     notes = []
     try:
         require_passed(folder, manifest, target)
@@ -67,7 +69,7 @@ def ship(
             raise
         notes.append(f"The {target} target has not passed validation")
     chosen = choose_backend(folder, manifest, target, backend or (PYTHON if wrap else None))
-    notes += [f"Not guarded against: {each}" for each in chosen.unguarded]
+    notes += [f"Unguarded: {each}" for each in chosen.unguarded]
     config = make_config(name, manifest, target, chosen.name, wrap=wrap)
     contents = list_contents(folder, manifest, target, chosen.name)
     receipt = Receipt(manifest.id, target, chosen.name, contents.fingerprint(), config.text)
@@ -79,6 +81,8 @@ def ship(
             RunError if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO) else ArtifactError
         )
         raise kind(f"cannot add a version to {model}: {error}. Nothing was shipped") from None
+    if chosen.name == PYTHON and not PLAIN_PATH.fullmatch(str(repository.absolute())):
+        notes.append("Give Triton this repository by a path without spaces, accents or a shell's signs")
     if outcome.earlier_config:
         notes.append(f"The earlier config, which older versions need, is {outcome.earlier_config}")
     return Shipment(
@@ -97,7 +101,7 @@ def ship(
 
 
 def _check_destination(folder: Path, repository: Path, name: str) -> None:
-    if not NAME.fullmatch(name) or not name.isascii():
+    if not NAME.fullmatch(name):
         raise InputError(
             f"{name!r} cannot name a model in Triton's folders and URLs. Give --name up to 128 ASCII letters, "
             "digits, '_', '.' and '-', starting with none of the last two"

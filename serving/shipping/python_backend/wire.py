@@ -58,7 +58,7 @@ class Wire:
         """A response that cannot be sent, for want of shared memory say, must not end the thread that sends it."""
         try:
             sender.send(response, self._api.TRITONSERVER_RESPONSE_COMPLETE_FINAL if last else 0)
-        except self._api.TritonModelException as error:
+        except Exception as error:
             if not last:
                 raise RunError(f"a response could not be sent: {error}") from None
             self._api.Logger.log_error(f"a response could not be sent: {error}")
