@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import reprlib
 import threading
@@ -251,6 +252,14 @@ def decoder_of(engine: Engine) -> Decoder:
             f"{engine.name!r} is not a decoder (a causal language model), so it cannot generate. Use `run`"
         )
     return engine._decoder
+
+
+def adapter_hash(engine: Engine, name: str) -> str:
+    """Of the weights that `name` now has."""
+    packed = engine._store_for("adapter_hash").get(name).packed
+    digest = hashlib.sha256(packed.index.tobytes())
+    digest.update(packed.data.data)
+    return digest.hexdigest()
 
 
 def _expand(path: str | os.PathLike[str]) -> Path:

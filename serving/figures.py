@@ -71,6 +71,9 @@ class Figures(Collector):
             role = "stable" if release is serving[0] else "canary"
             info.add_metric([release.version, release.manifest.name, role], 1)
         yield info
+        rollout = self._releases.rollout
+        share = rollout.percent if rollout else 0
+        yield GaugeMetricFamily("tensorsmith_canary_percent", "The users that the canary gets.", share)
         stats = {labels: worker.engine.stats() for labels, worker in workers.items()}
         yield from _engine_figures(stats)
         yield from _table_figures(stats)

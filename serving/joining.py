@@ -13,8 +13,11 @@ from tensorsmith.errors import InputError, TensorsmithError
 from tensorsmith.signature import Array, Batch, Signature, TensorSpec
 
 MOST_LAYOUTS = 4096
+BASE_MODEL = ""
+"""As a request's adapter: none, even where a router would choose one."""
 
-Run = Callable[[Batch, str | list[str | None] | None], Batch]
+Choice = str | list[str | None] | None
+Run = Callable[[Batch, Choice], Batch]
 """`Engine.run`."""
 
 
@@ -93,11 +96,11 @@ class Joiner:
         """More rows than the recipe's `max` are run in parts, which bounds the memory that a request can take."""
         signature = self._signature
         if request.kind is None or request.rows <= (step := self._limits[0]):
-            return run(request.batch, request.adapter)
+            return run(request.batch, choice_of(request.adapter, request.rows))
         whole, rows = signature.conform(request.batch), np.arange(request.rows)
         parts = [
-            run(signature.take_rows(whole, rows[start : start + step]), request.adapter)
-            for start in range(0, request.rows, step)
+            run(signature.take_rows(whole, part), choice_of(request.adapter, len(part)))
+            for part in np.split(rows, range(step, request.rows, step))
         ]
         return {
             spec.name: np.concatenate([part[spec.name] for part in parts], spec.batch_axis)
@@ -163,11 +166,15 @@ class Joiner:
         return min(self._most(flat.shape[0]), np.iinfo(cuts.dtype).max)
 
 
-def _adapters(requests: Sequence[Request]) -> str | list[str | None] | None:
+def choice_of(adapter: str | None, rows: int) -> Choice:
+    return [None] * rows if adapter == BASE_MODEL else adapter
+
+
+def _adapters(requests: Sequence[Request]) -> Choice:
     first = requests[0].adapter
-    if all(each.adapter == first for each in requests):
+    if first != BASE_MODEL and all(each.adapter == first for each in requests):
         return first
-    return [each.adapter for each in requests for _ in range(each.rows)]
+    return [each.adapter or None for each in requests for _ in range(each.rows)]
 
 
 def _join_offsets(spec: TensorSpec, arrays: Sequence[Array], counts: Array) -> Array:

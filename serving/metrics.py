@@ -55,7 +55,7 @@ class Metrics:
         self._batch_rows = self.histogram("batch_rows", "Rows in a batch.", SIZES, "target")
         self._batch_requests = self.histogram("batch_requests", "Requests in a batch.", SIZES, "target")
         self._series = cache(self._find_series)
-        for reason in ("overload", "deadline", "memory", "draining"):
+        for reason in ("overload", "deadline", "memory", "draining", "breaker", "store"):
             self.shed.labels(reason)
 
     def counter(self, name: str, meaning: str, *labels: str) -> Counter:

@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import Self
 
 from tensorsmith.artifact.manifest import Manifest, read_manifest
-from tensorsmith.errors import ArtifactError, TensorsmithError
+from tensorsmith.errors import ArtifactError, InputError, TensorsmithError
 from tensorsmith.runtime.engine import Engine, choose_target, load
+from tensorsmith.serving.calls import Call
 from tensorsmith.serving.config import Config
+from tensorsmith.serving.joining import BASE_MODEL
 from tensorsmith.serving.metrics import Metrics
 from tensorsmith.serving.passed import require_passed
 from tensorsmith.serving.snapshot import snapshot
@@ -28,12 +30,28 @@ class Release:
         self.workers = workers
         self.worker = next(iter(workers.values()))
         """The one that serves where no rule names another."""
+        self.feature_version: str | None = manifest.recipe.get("feature_version")
+        self.heads = list(record.files) if (record := manifest.adapters) and record.routed else []
+        """Those of its router, in order."""
+        router = manifest.recipe["adapters"]["router"] if self.heads else None
+        self.fallback: str | None = (router["fallback"] or BASE_MODEL) if router else None
+        """The adapter for when the usual one cannot be trusted. Without a router, none is the base model."""
         self._users = 0
         self._idle: asyncio.Event | None = None
 
     @property
     def engine(self) -> Engine:
         return self.worker.engine
+
+    def takes(self, call: Call) -> bool:
+        return self.feature_version is None or call.feature_version in (None, self.feature_version)
+
+    def check(self, call: Call) -> None:
+        if not self.takes(call):
+            raise InputError(
+                f"the request has the feature version {call.feature_version!r}, and the model was built for "
+                f"{self.feature_version!r}. Send features of that version"
+            )
 
     def __enter__(self) -> Self:
         self._users += 1
@@ -57,7 +75,8 @@ class Release:
 
 
 def targets_of(manifest: Manifest, config: Config) -> Sequence[str]:
-    return [choose_target(manifest, config.target)]
+    named = [config.target, *(rule.target for rule in config.workers)]
+    return list(dict.fromkeys(choose_target(manifest, target) for target in named))
 
 
 def open_release(folder: Path, manifest: Manifest, config: Config, metrics: Metrics) -> Release:

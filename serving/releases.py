@@ -7,12 +7,15 @@ import logging
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 from tensorsmith.artifact.manifest import read_manifest
-from tensorsmith.errors import ArtifactError
-from tensorsmith.serving.config import Config
+from tensorsmith.errors import ArtifactError, TensorsmithError
+from tensorsmith.serving.config import ConfigFile
+from tensorsmith.serving.config.fit import check_fit
+from tensorsmith.serving.config.sections import Canary
 from tensorsmith.serving.logs import log
 from tensorsmith.serving.metrics import Metrics
 from tensorsmith.serving.release import Release, open_release, require_same_interface
@@ -26,22 +29,37 @@ T = TypeVar("T")
 class Releases:
     """For one event loop. Changes take turns, and go through even if whoever asked for them leaves."""
 
-    def __init__(self, folder: Path, config: Config, metrics: Metrics) -> None:
-        self._config, self._metrics = config, metrics
-        self.stable = open_release(folder, read_manifest(folder), config, metrics)
+    def __init__(self, folder: Path, file: ConfigFile, metrics: Metrics) -> None:
+        self._config, self._metrics = file.config, metrics
+        self.vet: Callable[[Release], object] = lambda release: None
+        """Raises if a new artifact does not suit the rest of the server."""
         self._adapters: dict[str, Path | None] = {}
         """Those loaded or, with None, unloaded since the start. The next artifact gets the same."""
         self._loader = ThreadPoolExecutor(1, "tensorsmith loader")
         self._turn = asyncio.Lock()
         self._retiring: dict[asyncio.Task[None], Release] = {}
         self._retired: deque[str] = deque()
+        check_fit(file, manifest := read_manifest(folder))
+        self.stable = open_release(folder, manifest, self._config, metrics)
+        self.rollout = self._config.canary
+        """Which calls the canary gets."""
+        try:
+            self.canary = self.rollout and self._open(file.resolve(self.rollout.artifact), None)
+        except TensorsmithError as error:
+            self.stable.close()
+            raise file.refuse(("canary", "artifact"), f"the canary cannot be served: {error}") from error
 
     def serving(self) -> list[Release]:
-        return [self.stable]
+        """The stable one first."""
+        return [self.stable, canary] if (canary := self.canary) else [self.stable]
 
     async def replace(self, folder: Path | None = None) -> Release:
         """By default with what the same folder now holds. If it fails, nothing has changed."""
         return await asyncio.shield(self._replace(folder))
+
+    async def roll_out(self, rollout: Canary | None, folder: Path | None) -> None:
+        """Sets which calls the canary gets, or with None ends it. With `folder`, that becomes the canary."""
+        await asyncio.shield(self._roll_out(rollout, folder))
 
     async def load_adapter(self, name: str, folder: Path) -> None:
         await asyncio.shield(self._change_adapter(name, folder))
@@ -61,16 +79,32 @@ class Releases:
             self._retire(old)
             return new
 
+    async def _roll_out(self, rollout: Canary | None, folder: Path | None) -> None:
+        async with self._turn:
+            old = self.canary
+            self.canary = rollout and (await self._prepare(folder, None) if folder else old)
+            self.rollout = rollout if self.canary else None
+            if old and old is not self.canary:
+                self._retire(old)
+            log(
+                "canary set",
+                percent=rollout.percent if rollout else 0,
+                version=self.canary and self.canary.version,
+            )
+
     async def _prepare(self, folder: Path, name: str | None) -> Release:
         try:
             release = await self._aside(lambda: self._open(folder, name))
         except Exception as error:
-            self._metrics.reloads.labels("refused").inc()
-            log("artifact refused", logging.ERROR, folder=folder, cause=error, serving=self.stable.version)
+            self.report_refusal(folder, error)
             raise
         self._metrics.reloads.labels("loaded").inc()
         log("artifact loaded", folder=folder, version=release.version)
         return release
+
+    def report_refusal(self, folder: Path, error: Exception) -> None:
+        self._metrics.reloads.labels("refused").inc()
+        log("artifact refused", logging.ERROR, folder=folder, cause=error, serving=self.stable.version)
 
     def _open(self, folder: Path, name: str | None) -> Release:
         manifest = read_manifest(folder)
@@ -83,8 +117,9 @@ class Releases:
         release = open_release(folder, manifest, self._config, self._metrics)
         try:
             for adapter, source in self._adapters.items():
-                if source or adapter in release.engine.list_adapters():
+                if source or adapter in release.worker.adapters:
                     _apply(release, adapter, source)
+            self.vet(release)
         except BaseException:
             release.close()
             raise
@@ -92,10 +127,15 @@ class Releases:
 
     async def _change_adapter(self, name: str, folder: Path | None) -> None:
         async with self._turn:
-            for release in self.serving():
-                await self._aside(lambda: _apply(release, name, folder))  # noqa: B023 (it is awaited at once)
+            await self._aside(partial(_apply, self.stable, name, folder))
             self._adapters[name] = folder
             log("adapter loaded" if folder else "adapter unloaded", adapter=name)
+            if self.canary and (folder or name in self.canary.worker.adapters):
+                try:
+                    await self._aside(partial(_apply, self.canary, name, folder))
+                except TensorsmithError as error:
+                    error.args = (f"the stable artifact took the change, and the canary did not: {error}",)
+                    raise
 
     async def _aside(self, work: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._loader, work)
@@ -113,7 +153,4 @@ class Releases:
 
 def _apply(release: Release, adapter: str, folder: Path | None) -> None:
     for worker in release.workers.values():
-        if folder:
-            worker.engine.load_adapter(adapter, folder)
-        else:
-            worker.engine.unload_adapter(adapter)
+        worker.change_adapter(adapter, folder)

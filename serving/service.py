@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-import asyncio
-import logging
-from collections.abc import AsyncIterator, Coroutine
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from pathlib import Path
 
-from tensorsmith.artifact import MANIFEST
-from tensorsmith.artifact.manifest import Manifest, read_manifest
-from tensorsmith.errors import TensorsmithError
 from tensorsmith.serving.calls import Answer, Call, Refusal
 from tensorsmith.serving.config import ConfigFile
 from tensorsmith.serving.figures import Figures
+from tensorsmith.serving.following import Follower
 from tensorsmith.serving.gate import Gate
-from tensorsmith.serving.logs import log
 from tensorsmith.serving.metrics import Metrics
 from tensorsmith.serving.release import Release
 from tensorsmith.serving.releases import Releases
-from tensorsmith.serving.watching import watch
+from tensorsmith.serving.traffic.parts import Parts
+from tensorsmith.serving.traffic.path import Traffic
 
 
 class Service:
@@ -30,16 +26,29 @@ class Service:
         self.metrics = Metrics()
         shedding = config.load_shedding
         self.gate = Gate(shedding.max_concurrent, shedding.queue_size, config.limits.buffered)
-        self.releases = Releases(folder, config, self.metrics)
+        self.releases = Releases(folder, file, self.metrics)
         self.name = self.releases.stable.manifest.name
         self.ready = True
         """False once it drains."""
-        self._tasks: set[asyncio.Task[None]] = set()
+        try:
+            self.parts = Parts(file, self.releases, self.metrics)
+        except BaseException:
+            self.releases.close()
+            raise
+        self._traffic = Traffic(config, self.releases, self.parts, self.metrics)
+        self._plain = not config.traffic_sections()
+        self._follower = Follower(file, self.releases, self.parts)
         self.metrics.registry.register(Figures(self.gate, self.releases))
 
     async def infer(self, call: Call) -> Answer:
         """For a call that has passed the gate."""
+        if not self._plain or self.releases.canary:
+            return await self._traffic.answer(
+                call, None if call.version is None else self.release(call.version)
+            )
         with self.release(call.version) as release:
+            if call.feature_version:
+                release.check(call)
             outputs = await release.worker.submit(call.inputs, call.adapter, call.deadline)
         return Answer(outputs, release.version)
 
@@ -55,44 +64,17 @@ class Service:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Keeps up the work between requests, and closes the engines afterwards."""
-        if self.config.watch:
-            self._spawn(watch(lambda: self.releases.stable.folder / MANIFEST, self._follow_artifact))
+        self._follower.start()
+        if remote := self.parts.remote:
+            await remote.open()
         try:
             yield
         finally:
-            for task in self._tasks:
-                task.cancel()
+            self._follower.stop()
             self.releases.close()
+            if remote:
+                await remote.close()
 
     def reload(self) -> None:
-        """Loads the artifact's folder again, in the background. A failure goes to the log."""
-        self._spawn(self._reload())
-
-    async def _reload(self) -> None:
-        with suppress(Exception):
-            await self.releases.replace()
-
-    async def _follow_artifact(self) -> bool:
-        stable = self.releases.stable
-        try:
-            found = await asyncio.to_thread(read_manifest, stable.folder)
-        except TensorsmithError as error:
-            log("artifact refused", logging.ERROR, folder=stable.folder, cause=error, serving=stable.version)
-            return False
-        if _engines(found, stable) == _engines(stable.manifest, stable):
-            return True
-        with suppress(Exception):
-            await self.releases.replace()
-            return True
-        return False
-
-    def _spawn(self, work: Coroutine[object, object, None]) -> None:
-        self._tasks.add(task := asyncio.create_task(work))
-        task.add_done_callback(self._tasks.discard)
-
-
-def _engines(manifest: Manifest, release: Release) -> object:
-    """What `validate` leaves alone."""
-    return manifest.id, [
-        manifest.files[name] for target in release.workers for name in manifest.files_of(target)
-    ]
+        """Reads the artifact's folder and the configuration again, in the background. A failure goes to the log."""
+        self._follower.reload()

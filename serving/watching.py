@@ -20,7 +20,7 @@ def stamp(path: Path) -> Stamp:
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-async def watch(path: Callable[[], Path], changed: Callable[[], Awaitable[bool]]) -> None:
+async def watch(path: Callable[[], Path | None], changed: Callable[[], Awaitable[bool]]) -> None:
     """`changed` runs once at the start too, and says if it succeeded.
 
     A failure is tried again, ever more slowly, since the files beside this one may still be arriving.
@@ -30,7 +30,7 @@ async def watch(path: Callable[[], Path], changed: Callable[[], Awaitable[bool]]
     rest, due = PERIOD, None
     while True:
         await asyncio.sleep(PERIOD)
-        if (found := await asyncio.to_thread(stamp, path())) != seen:
+        if (found := (file := path()) and stamp(file)) != seen:
             seen, rest, due = found, PERIOD, 0.0
         if found and due is not None and loop.time() >= due:
             rest = min(2 * rest, LONGEST_REST)

@@ -28,6 +28,10 @@ def pytest_runtest_setup(item):
         from tests.ranks import require_mpi
 
         require_mpi()
+    if item.get_closest_marker("redis"):
+        from tests.redis_servers import require_redis
+
+        require_redis()
 
 
 @pytest.fixture(autouse=True, scope="session")

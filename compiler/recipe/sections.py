@@ -282,6 +282,10 @@ class Recipe(Section):
     """The artifact's name. By default that of the recipe's file, or of its folder for recipe.yaml."""
     model: ModelSection
     """The model to compile: exactly one of torch, hf and onnx."""
+    feature_version: (
+        Annotated[str, BeforeValidator(values.text, json_schema_input_type=str | float)] | None
+    ) = None
+    """The version of the features that the model was trained on. The server refuses requests that name another."""
     inputs: Annotated[dict[str, InputSection], _Mapping] = {}
     """The arguments of forward(), by name. For torch models only."""
     axes: Annotated[dict[str, AxisSection], _Mapping] = {}

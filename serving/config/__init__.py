@@ -26,6 +26,11 @@ EXAMPLES = {
     "admin": "admin: {folder: models}",
     "drain": "drain: {timeout: 30s}",
     "logs": "logs: {requests: true}",
+    "cache": "cache: {features: true, results: {ttl: 5m}, cold_start: cold.json}",
+    "canary": "canary: {artifact: build/next, percent: 10, scenes: [feed]}",
+    "circuit_breaker": "circuit_breaker: {failure_threshold: 0.3, recovery_timeout: 30s}",
+    "exploration": "exploration: {min_share: 0.02}",
+    "workers": "workers: [{target: onnx, min_rows: 64}]",
 }
 
 
@@ -38,7 +43,7 @@ class ConfigFile:
         self._lines: dict[Key, int] = {}
         given = {key: value for key, value in flags.items() if value is not None}
         self.config = self._read().model_copy(update=given)
-        if self.path and (errors := list(self._check_paths())):
+        if self.path and (errors := list(self._check())):
             raise together(self.path, errors, self._lines)
 
     def again(self) -> ConfigFile:
@@ -47,6 +52,10 @@ class ConfigFile:
 
     def resolve(self, written: str) -> Path:
         return resolve(self._folder, written)
+
+    def holds(self, key: Key) -> bool:
+        """Whether the file sets it, and no flag overrides that."""
+        return key in self._lines and self._flags.get(str(key[0])) is None
 
     def refuse(self, key: Key, message: object) -> RecipeError:
         where = f"{self.path}:{line_of(key, self._lines)}: " if self.path else ""
@@ -67,9 +76,22 @@ class ConfigFile:
         except ValidationError as invalid:
             raise together(self.path, explain(invalid, Config, EXAMPLES), self._lines) from None
 
-    def _check_paths(self) -> Iterator[RecipeError]:
+    def _check(self) -> Iterator[RecipeError]:
         if (admin := self.config.admin) and not (folder := self.resolve(admin.folder)).is_dir():
             yield RecipeError(
                 f"admin.folder is {folder}, which is not a folder. Create it, or correct the path",
                 key=("admin", "folder"),
             )
+        for place, rule in enumerate(self.config.workers):
+            if rule.max_rows is not None and rule.max_rows < rule.min_rows:
+                message = (
+                    f"workers[{place}] has a max_rows below its min_rows, so it matches nothing. Swap the two"
+                )
+                yield RecipeError(message, key=("workers", place, "max_rows"))
+        cache = self.config.cache
+        for level in ("features", "results") if cache and cache.url else ():
+            if (section := getattr(cache, level)) and "memory" in section.model_fields_set:
+                message = (
+                    f"cache.{level}.memory cannot bound the store at cache.url. Set its maxmemory instead"
+                )
+                yield RecipeError(message, key=("cache", level, "memory"))

@@ -2,12 +2,25 @@
 
 from __future__ import annotations
 
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, PlainValidator
+from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
 from tensorsmith.runtime.numa.demands import MOST_REPLICAS, Replicas
-from tensorsmith.serving.config.types import Bytes, Count, Pause, Seconds, Size, Switch, Text
+from tensorsmith.serving.config.types import (
+    Bytes,
+    Count,
+    Fraction,
+    Names,
+    Optional,
+    Pause,
+    Percent,
+    Seconds,
+    Size,
+    Switch,
+    Target,
+    Text,
+)
 from tensorsmith.settings import values
 from tensorsmith.settings.section import Section
 
@@ -56,6 +69,83 @@ class Logs(Section):
     """A line for each request. Failures of the server's own always get one."""
 
 
+class FeatureCache(Section):
+    ttl: Seconds = 7 * 86_400.0
+    """From when a user's features were written."""
+    memory: Bytes = 256 << 20
+
+
+class ResultCache(Section):
+    ttl: Seconds = 300.0
+    """From when a result was last used."""
+    memory: Bytes = 256 << 20
+
+
+class ColdStart(Section):
+    file: Text
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_a_path(cls, written: Any) -> Any:
+        return {"file": written} if isinstance(written, str) else written
+
+
+class Cache(Section):
+    url: Text | None = None
+    """Of a Redis or Valkey. Without one, each level is held in this process, within its `memory`."""
+    timeout: Seconds = 0.1
+    features: Annotated[FeatureCache | None, Optional] = None
+    results: Annotated[ResultCache | None, Optional] = None
+    cold_start: ColdStart | None = None
+
+
+class Canary(Section):
+    artifact: Text
+    percent: Percent
+    scenes: Names | None = None
+    regions: Names | None = None
+    salt: Text = ""
+    """Another salt puts other users first."""
+    shadow: Switch = False
+    tolerance: Annotated[float, Field(ge=0), BeforeValidator(values.number)] = 1e-3
+    """The largest difference that a shadow's answer may have and count as the same."""
+    timeout: Seconds = 2.0
+    """After this the stable artifact answers."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _shadow_all(cls, written: Any) -> Any:
+        shadow = isinstance(written, dict) and values.as_switch(written.get("shadow"))
+        return {"percent": 100} | written if shadow else written
+
+
+class CircuitBreaker(Section):
+    failure_threshold: Annotated[Fraction, Field(gt=0)] = 0.3
+    recovery_timeout: Seconds = 30.0
+    window: Annotated[Count, Field(le=10_000)] = 20
+    """The latest calls that count."""
+    min_requests: Count = 5
+
+
+class Exploration(Section):
+    min_share: Fraction = 0.02
+    heads: Names | None = None
+    """By default all adapters in service."""
+    bandit: Switch = True
+    seed: Size | None = None
+    feedback_ttl: Seconds = 3600.0
+    memory: Bytes = 128 << 20
+    """For the requests that feedback may still come for."""
+
+
+class Rule(Section):
+    target: Target
+    min_rows: Size = 0
+    max_rows: Count | None = None
+    scenes: Names | None = None
+    adapters: Names | None = None
+
+
 def _replicas(value: object) -> Replicas:
     if str(value).lower() == "auto":
         return "auto"
@@ -65,7 +155,7 @@ def _replicas(value: object) -> Replicas:
 
 
 class Config(Section):
-    target: Annotated[Text, BeforeValidator(lambda value: values.text(value).lower())] | None = None
+    target: Target | None = None
     threads: Annotated[Count, Field(le=1024)] | None = None
     replicas: Annotated[Replicas, PlainValidator(_replicas)] = "auto"
     hosts: Text | None = None
@@ -78,3 +168,16 @@ class Config(Section):
     admin: Admin | None = None
     drain: Drain = Field(default_factory=Drain)
     logs: Logs = Field(default_factory=Logs)
+    cache: Cache | None = None
+    canary: Canary | None = None
+    circuit_breaker: Annotated[CircuitBreaker | None, Optional] = None
+    exploration: Annotated[Exploration | None, Optional] = None
+    workers: list[Rule] = []
+
+    def traffic_sections(self) -> list[str]:
+        """Those that are set."""
+        return [
+            key
+            for key in ("cache", "canary", "circuit_breaker", "exploration", "workers")
+            if getattr(self, key)
+        ]

@@ -9,8 +9,9 @@ from tensorsmith.serving.http.scraping import metrics_routes
 from tensorsmith.serving.inference.routes import inference_routes
 from tensorsmith.serving.openai.routes import openai_routes
 from tensorsmith.serving.service import Service
+from tensorsmith.serving.traffic.routes import traffic_routes
 
-GROUPS = (inference_routes, admin_routes, metrics_routes, openai_routes)
+GROUPS = (inference_routes, admin_routes, metrics_routes, openai_routes, traffic_routes)
 
 
 def routes_of(service: Service, *, keyed: bool) -> list[Route]:

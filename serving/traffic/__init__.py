@@ -1,0 +1,1 @@
+"""What recommender traffic needs around the engine: caches, a canary, breakers, exploration and mixed workers."""

@@ -1,0 +1,83 @@
+import json
+
+import numpy as np
+import pytest
+
+from tensorsmith.errors import DataError, InputError
+from tensorsmith.serving.traffic.cold_start import ColdFile
+from tensorsmith.serving.traffic.rows import Rows
+from tensorsmith.signature import Signature, TensorSpec
+
+
+def rows_of(**offsets):
+    inputs = (
+        TensorSpec("item", "int64", ("batch",), 0, (0, 9)),
+        TensorSpec("ids", "int64", ("n",), None, (0, 9), offsets="cuts"),
+        TensorSpec("weights", "float32", ("n",), offsets="cuts"),
+        TensorSpec("cuts", "int32", ("bags",), 0, **offsets),
+        TensorSpec("steps", "float32", (2, "batch"), 1),
+        TensorSpec("heat", "float32", ()),
+    )
+    return Rows(Signature(inputs, ()))
+
+
+@pytest.mark.parametrize(
+    ("kind", "cuts"), [({}, [0, 2, 4]), ({"last_offset": True}, [0, 2, 4, 6]), ({"lengths": True}, [2, 2, 2])]
+)
+def test_a_feature_is_repeated_for_every_row(kind, cuts):
+    rows, given = rows_of(**kind), {"item": np.array([1, 2, 3])}
+    features = rows.read({"item": 9, "ids": [4, 5], "weights": [0.5, 2], "steps": [7, 8], "heat": 0.25})
+    filled = rows.fill(given, features, rows.lacking(given))
+    assert {name: array.tolist() for name, array in filled.items()} == {
+        "item": [1, 2, 3],
+        "ids": [4, 5] * 3,
+        "weights": [0.5, 2] * 3,
+        "cuts": cuts,
+        "steps": [[7] * 3, [8] * 3],
+        "heat": 0.25,
+    }
+    assert rows.lacking({"cuts": filled["cuts"]}) == ["item", "steps", "heat"]
+
+
+@pytest.mark.parametrize(
+    ("written", "cause"),
+    [
+        ({"itme": 1}, "Did you mean 'item'"),
+        ({"item": 10}, "Valid ids are 0 to 9"),
+        ({"item": 1.5}, "float64"),
+        ({"item": None}, "object"),
+        ({"item": [1, 2]}, "has 2 rows"),
+        ({"steps": [1, 2, 3]}, "has shape"),
+        ({"ids": [1]}, "make one bag"),
+        ({"ids": [1], "weights": [1, 2]}, "equally long"),
+    ],
+)
+def test_a_bad_feature_is_named(written, cause):
+    with pytest.raises(InputError, match=cause):
+        rows_of().read(written)
+
+
+def test_the_most_specific_cold_start_entry_wins(tmp_path):
+    entries = [
+        {"inputs": {"item": 1, "heat": 1}},
+        {"scene": "feed", "inputs": {"item": 2}},
+        {"feature_version": 2, "inputs": {"item": 3, "heat": 3}},
+        {"feature_version": "old", "inputs": {"gone": 0}},
+    ]
+    (path := tmp_path / "cold.json").write_text(json.dumps(entries), encoding="utf-8-sig")
+    cold = ColdFile.read(path).for_model(rows_of(), "2")
+    found = [cold.features(*scope) for scope in [(None, None), ("feed", None), ("shop", "2"), ("feed", "2")]]
+    assert [(each["item"].item(), each["heat"].item()) for each in found] == [(1, 1), (2, 1), (3, 3), (2, 3)]
+    np.savez(path := tmp_path / "cold.npz", steps=np.array([1.0, 2.0]))
+    assert ColdFile.read(path).for_model(rows_of(), None).features("x", None)["steps"].tolist() == [[1], [2]]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("", "line 1"), ("[]", "no entry"), ('{"item": 1, "item": 2}', "repeated"), ("[" * 10**5, "Write JSON")],
+    ids=["empty", "no entry", "repeated", "deep"],
+)
+def test_a_bad_cold_start_file_is_named(tmp_path, text, cause):
+    (path := tmp_path / "cold.json").write_text(text)
+    with pytest.raises(DataError, match=f"cold.json.*{cause}"):
+        ColdFile.read(path)
