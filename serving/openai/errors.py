@@ -22,11 +22,11 @@ class UnknownModel(Refusal):
 
 
 @contextmanager
-def blaming(parameter: str, *others: type[TensorsmithError]) -> Iterator[None]:
-    """An `InputError`, or one of `others`, is the fault of `parameter`."""
+def blaming(parameter: str, other: type[TensorsmithError] = InputError) -> Iterator[None]:
+    """An `InputError`, or the `other`, is the fault of `parameter`."""
     try:
         yield
-    except (InputError, *others) as error:
+    except (InputError, other) as error:
         raise BadParameter(parameter, str(error)) from None
 
 

@@ -18,7 +18,7 @@ MOST_PIECES = 64
 
 
 class Job:
-    """It holds its release until the last token is made. The deadline, or leaving its `with` block, cancels the rest."""
+    """It holds its release until the last token. The deadline, or leaving its `with` block, cancels the rest."""
 
     def __init__(self, release: Release, deadline: float, on_first_token: Callable[[], None]) -> None:
         self.streams: list[Stream] = []
