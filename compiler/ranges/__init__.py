@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,9 @@ import onnx_ir as ir
 import onnxruntime
 
 from tensorsmith.artifact.manifest import TargetRecord
+from tensorsmith.compiler.out_of_core.feeding import without_large_tables
 from tensorsmith.compiler.ranges.probes import PEAKS, Probe, add_probes
+from tensorsmith.compiler.trial import trial_engine
 from tensorsmith.compiler.validation.exam import Exam
 from tensorsmith.dialect.standard import DEFINITIONS
 from tensorsmith.errors import InputError, RunError
@@ -68,7 +71,9 @@ def with_ranges(
 def _measure(
     model: ir.Model, order: Order, exam: Exam[object], artifact: Path, scratch: Path
 ) -> tuple[list[Probe], Array]:
-    model = lower_with(model, DEFINITIONS)
+    # A decoder's inputs are bound, so nothing can be fed beside them.
+    feeding = None if order.decoder else without_large_tables(model)
+    model = lower_with(feeding.graph if feeding else model, DEFINITIONS)
     # Its scores are hidden in the operator, and a kernel may hold them in float16.
     rewrite(model, lambda node: write_out if node.op_type == "Attention" else None)
     probes = add_probes(model, [spec.name for spec in order.signature.inputs])
@@ -79,10 +84,11 @@ def _measure(
     packed = (
         {name: Packed.open(artifact / file, record) for name, file in record.files.items()} if record else {}
     )
-    with tempfile.TemporaryDirectory(dir=scratch) as name:
+    with tempfile.TemporaryDirectory(dir=scratch) as name, ExitStack() as stack:
         target = onnx_file.write(model, Path(name) / "ranges", ignore)
+        rows = feeding and partial(feeding.rows, stack.enter_context(trial_engine(feeding.ids, scratch)).run)
         with (
-            closing(_Watcher(Path(name), target, len(probes))) as watcher,
+            closing(_Watcher(Path(name), target, len(probes), rows)) as watcher,
             exam.running_on(watcher, record, packed) as runner,
         ):
             for batch, adapter in _runs(batches, list(packed)):
@@ -117,12 +123,16 @@ def _judge(probes: Sequence[Probe], peaks: Array) -> tuple[WideModule, ...]:
 class _Watcher(CpuExecutor):
     """Keeps the largest of each probe, over runs that come one at a time."""
 
-    def __init__(self, folder: Path, target: TargetRecord, count: int) -> None:
+    def __init__(
+        self, folder: Path, target: TargetRecord, count: int, rows: Callable[[Batch], Batch] | None
+    ) -> None:
+        """`rows` gives those of the large tables, which the graph does not hold."""
         super().__init__(folder, target, usable_cpus())
+        self._rows = rows
         self.peaks = np.zeros(count, np.float32)
 
     def run(self, batch: Batch) -> Batch:
-        outputs = super().run(batch)
+        outputs = super().run(batch | self._rows(batch) if self._rows else batch)
         self.peaks = np.fmax(self.peaks, outputs.pop(PEAKS))
         return outputs
 

@@ -65,7 +65,8 @@ class Pages:
         return huge
 
     def map_to_read(self, file: int) -> None:
-        self._map(mmap.PROT_READ, mmap.MAP_SHARED, file)
+        """With every page in place, so that no lookup faults and resident memory does not creep."""
+        self._map(mmap.PROT_READ, mmap.MAP_SHARED | mmap.MAP_POPULATE, file)
 
     def protect(self) -> None:
         check(LIBC.mprotect(ctypes.c_size_t(self.address), ctypes.c_size_t(self._length), mmap.PROT_READ))

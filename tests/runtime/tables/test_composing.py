@@ -8,16 +8,17 @@ import pytest
 
 import tensorsmith
 from tensorsmith import ArtifactError, InputError, RecipeError
-from tensorsmith.artifact import manifest as manifests
 from tensorsmith.artifact.manifest import read_manifest
+from tensorsmith.compiler.out_of_core import feeding
 from tensorsmith.compiler.rebuilding import rebuild
+from tensorsmith.compiler.validation.gpu import open_on_cpu
 from tensorsmith.progress import Progress
 from tensorsmith.runtime.numa import demands
 from tensorsmith.runtime.numa.topology import read_topology
 from tensorsmith.runtime.tables import budgets
 from tests import gpu_ranks, tensorrt_stand_in
 from tests.tiered_towers import FILMS, MEMORY, large_weights, skewed_batch, write_tiered
-from tests.towers import read_json, tower_logits
+from tests.towers import read_json, tower_logits, write_tower
 
 BY_USE = {"quantize_tables": {"default": "by_use"}}
 LOOSE = {"min_cosine": 0.5}
@@ -60,7 +61,7 @@ def test_replicas_stay_within_the_budget_and_add_up(tmp_path, monkeypatch):
 
 
 @pytest.mark.mpi
-def test_ranks_equal_the_unsplit_engine_and_refuse_a_damaged_file(tmp_path, monkeypatch):
+def test_ranks_equal_the_unsplit_engine_and_refuse_a_damaged_file(tmp_path):
     passes = BY_USE | {"place_tables": {"access_log": "log.npz", "memory": "96KiB"}}
     whole = tensorsmith.load(compiled(tmp_path / "whole", passes, validate=LOOSE))
     path = compiled(tmp_path / "split", passes | {"split": {"tables": 2}}, validate=LOOSE)
@@ -73,18 +74,35 @@ def test_ranks_equal_the_unsplit_engine_and_refuse_a_damaged_file(tmp_path, monk
     assert all(budgets.resident_bytes(each) <= 96 << 10 for each in target.shards)
     assert max(sizes) < (96 << 10) + 20_000 < min(stored)
 
-    monkeypatch.setattr(manifests, "hash_file", None)
+    shard = target.shards[1]
+    [table] = (each for each in shard.table_files if each.name == "films")
+    file = (path / shard.model).with_name(table.file)
+    # No batch reads this row, so only a rank that hashed the file would notice.
+    content = bytearray(file.read_bytes())
+    content[-9] ^= 1
+    file.write_bytes(content)
     with whole, tensorsmith.load(path) as engine:
         assert_answers(engine, lambda batch: whole.run(batch)["logits"])
         stats = engine.stats()
         assert lookups(stats) == sum(map(lookups, stats["ranks"])) == lookups(whole.stats()) == 186
-        shard = target.shards[1]
-        [table] = (each for each in shard.table_files if each.name == "films")
-        os.truncate(file := (path / shard.model).with_name(table.file), table.image_bytes)
+        os.truncate(file, table.image_bytes)
         everywhere = skewed_batch(64, 8) | {"history": np.arange(512).reshape(64, 8) * 39 % FILMS}
         with pytest.raises(ArtifactError, match=f"rank 1: .*{file.name}"):
             engine.run(everywhere)
         assert engine.stats()["ranks_serving"]
+
+
+def test_pooled_vectors_beyond_float16_stay_wide(tmp_path, monkeypatch):
+    monkeypatch.setattr(feeding, "large", list)
+    weights = large_weights()
+    weights["films"] *= 1e5
+    weights["first"][:, 12:32] /= 1e5
+    passes = {"place_tables": {"memory": "256KiB"}}
+    path = tensorsmith.compile(
+        write_tower(tmp_path, weights, passes=passes, targets=["cuda"]), tmp_path / "out"
+    )
+    with open_on_cpu(path, read_manifest(path), "cuda", tmp_path) as engine:
+        assert_answers(engine, lambda batch: tower_logits(batch, weights), 0.02)
 
 
 def test_a_plan_is_built_again_and_fed_from_the_host(tmp_path, monkeypatch):

@@ -13,12 +13,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import tensorsmith
 from tensorsmith.artifact.manifest import TableRecord
 from tensorsmith.errors import ArtifactError
 from tensorsmith.runtime.numa.policy import Policy
 from tensorsmith.runtime.tables import offers, pages, sharing
 from tensorsmith.runtime.tables.huge_pages import read_into_huge_pages
 from tensorsmith.runtime.tables.sharing import shared_memory
+from tests.onnx_files import parse
+from tests.towers import write_recipe
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="sharing needs Linux")
 
@@ -81,6 +84,28 @@ def test_processes_that_start_at_once_hold_one_copy_which_outlives_its_maker(key
     assert len(list(offers.offered(name))) == 1
     del region
     assert name not in offers.SOCKETS.read_text(errors="replace")
+
+
+@pytest.mark.skipif(not pages.has_huge_pages(), reason="ordinary tables are copied only into huge pages")
+def test_two_engines_hold_one_copy_of_an_ordinary_table_and_of_pinned_rows(tmp_path):
+    table = np.random.default_rng(0).random((40_003, 61), np.float32)
+    model = parse("g (int64[batch] ids) => (float[batch, 61] y) { y = Gather(table, ids) }", table=table)
+    np.savez(tmp_path / "log.npz", ids=np.tile(np.arange(0, 40_000, 7), 4))
+    tiered = {"place_tables": {"access_log": "../log.npz", "memory": "3MiB"}}
+    paths = [
+        tensorsmith.compile(write_recipe(tmp_path / name, model, passes=passes), tmp_path / name / "out")
+        for name, passes in (("plain", {}), ("tiered", tiered))
+    ]
+    engines = [tensorsmith.load(path) for path in paths]
+    pinned = engines[1].stats()["tables"]["table"]["shared_bytes"]
+    assert pinned > 1 << 20
+    code = "import sys, tensorsmith; held = list(map(tensorsmith.load, sys.argv[1:])); print(flush=True); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", code, *paths], **pipes) as other:
+        other.stdout.readline()
+        share = mapped(other.pid, "Pss")
+        other.communicate(b"\n")
+    assert share == pytest.approx((table.nbytes + pinned) / 2, rel=0.01)
 
 
 def test_it_is_aligned_and_cannot_be_changed(key):
