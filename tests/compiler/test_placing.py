@@ -210,7 +210,7 @@ def test_a_split_is_balanced_by_the_log_and_each_rank_is_bounded(folder):
 def test_a_decoder_is_placed_by_its_windows(compiled_decoder, tmp_path):
     _, artifact = compiled_decoder
     np.savez(tmp_path / "log.npz", input_ids=np.random.default_rng(0).zipf(1.5, (30, 40)) % 50)
-    placing = {"access_log": "log.npz", "memory": "24KiB"}
+    placing = {"access_log": "log.npz", "memory": "64KiB"}
     recipe = {"model": {"hf": str(artifact.parent / "model")}, "passes": {"place_tables": placing}}
     (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe))
     placed = tensorsmith.compile(tmp_path / "recipe.yaml", tmp_path / "artifact")
