@@ -86,7 +86,9 @@ def _measure(
     )
     with tempfile.TemporaryDirectory(dir=scratch) as name, ExitStack() as stack:
         target = onnx_file.write(model, Path(name) / "ranges", ignore)
-        rows = feeding and partial(feeding.rows, stack.enter_context(trial_engine(feeding.ids, scratch)).run)
+        rows = None
+        if feeding:
+            rows = partial(feeding.rows, stack.enter_context(trial_engine(feeding.ids, scratch)).run)
         with (
             closing(_Watcher(Path(name), target, len(probes), rows)) as watcher,
             exam.running_on(watcher, record, packed) as runner,

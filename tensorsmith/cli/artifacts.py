@@ -35,7 +35,7 @@ def inspect(folder: Folder, as_json: AsJson = False, verbose: Verbose = False) -
     from tensorsmith.compiler.report.targets import builds
 
     manifest = read_manifest(folder)
-    manifest.verify(folder, manifest.files, hash_tables=True)
+    manifest.verify(folder, manifest.files)
     _hash_tables(folder, manifest)
     validation = json.loads((folder / VALIDATION).read_bytes())
     if as_json:
