@@ -80,7 +80,8 @@ def test_every_way_of_saving_gives_the_same_recipe(load, saved):
 def test_names_keep_their_spelling(load, word):
     recipe = load(f"{ONNX}name: {word}\npasses: {{quantize_tables: {{tables: {{{word}: half}}}}}}").recipe
     assert recipe.name == word
-    assert recipe.passes.quantize_tables.model_dump() == {"default": "fp32", "tables": {word: "fp16"}}
+    tables = recipe.passes.quantize_tables
+    assert (tables.default, tables.tables) == ("fp32", {word: "fp16"})
 
 
 def test_defaults_and_switches(load):
