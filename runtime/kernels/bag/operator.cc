@@ -37,15 +37,24 @@ int64_t end_of_task(const Job& job, int64_t first) {
 
 // Cuts the tasks from `first` on, whose tables are all stored, into bundles. Gives the bounds between them.
 std::vector<size_t> bundle(const std::vector<Task>& tasks, size_t first) {
+  auto work_of = [](const Task& task) {
+    return work_before(*task.job, task.last) - work_before(*task.job, task.first);
+  };
+  int64_t total = 0;
+  for (size_t index = first; index < tasks.size(); ++index) total += work_of(tasks[index]);
+  // An even number of equal ones, so that no thread is left to finish a long one alone.
+  const int64_t cold = total < kSharedWork ? kColdWork : total / round_up(divide_up(total, kColdWork), 2);
+
   std::vector<size_t> bounds;
   int64_t work = 0;
   for (size_t index = first; index < tasks.size(); ++index) {
     const Job& job = *tasks[index].job;
-    if (index == first || work >= (job.store->has_cold_rows() ? kColdWork : kTaskWork)) {
+    const int64_t more = work_of(tasks[index]);
+    if (index == first || work + more / 2 >= (job.store->has_cold_rows() ? cold : kTaskWork)) {
       bounds.push_back(index);
       work = 0;
     }
-    work += work_before(job, tasks[index].last) - work_before(job, tasks[index].first);
+    work += more;
   }
   if (!bounds.empty()) bounds.push_back(tasks.size());
   return bounds;

@@ -16,6 +16,10 @@ static_assert(sizeof(off_t) == 8, "a table file may be of any size");
 File::File(int descriptor, std::string path)
     : descriptor_(fcntl(descriptor, F_DUPFD_CLOEXEC, 0)), path_(std::move(path)) {
   if (descriptor_ < 0) throw std::system_error(errno, std::generic_category(), path_);
+#ifdef O_NOATIME
+  // Or each read would look at the clock. Only the file's owner may ask.
+  fcntl(descriptor_, F_SETFL, O_NOATIME);
+#endif
 #ifdef POSIX_FADV_RANDOM
   posix_fadvise(descriptor_, 0, 0, POSIX_FADV_RANDOM);
 #elif defined(F_RDAHEAD)

@@ -29,9 +29,14 @@ def geometry_of(table: ir.TensorProtocol, format: TableFormat, dim: int) -> Geom
     layout = layout_or_plain(table)
     if format == "by_use":
         return count_mixed((chunk[:, 0] for chunk in chunks(table)), layout, dim)[0]
-    pinned = None if layout.pinned is None else {format: layout.pinned}
-    rows, ordered = {format: dims(table)[0]}, {format: len(layout.order)}
-    return Geometry(dim, rows, ordered, pinned, layout.cached, layout.interleaved)
+    return Geometry(
+        dim,
+        rows={format: dims(table)[0]},
+        ordered={format: len(layout.order)},
+        pinned=None if layout.pinned is None else {format: layout.pinned},
+        cached=layout.cached,
+        interleaved=layout.interleaved,
+    )
 
 
 def layout_or_plain(table: ir.TensorProtocol) -> Layout:

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -162,8 +163,8 @@ def test_a_short_or_missing_file_is_refused_at_load(tmp_path, record, path):
 
 def test_closing_gives_back_every_descriptor(tmp_path):
     record = build(one_table(TABLE, Layout(LAYOUT.order, pinned=1001)), tmp_path)
-    before = set(os.listdir("/dev/fd"))
+    before = set(Path("/dev/fd").iterdir())
     executor = CpuExecutor(tmp_path, record, 1)
-    assert set(os.listdir("/dev/fd")) - before
+    assert set(Path("/dev/fd").iterdir()) - before
     executor.close()
-    assert len(os.listdir("/dev/fd")) <= len(before)
+    assert len(set(Path("/dev/fd").iterdir())) <= len(before)
