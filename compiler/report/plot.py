@@ -43,7 +43,7 @@ def hit_rate_plot(title: str, curve: Sequence[Record], budget: int | None, hit_r
         shapes.append(_text(LEFT - 5, y(share) + 4, "end", f"{share:.0%}"))
     for power in range(low, high + 1, math.ceil((high - low) / MOST_TICKS)):
         shapes.append(_line("grid", x(2**power), TOP, x(2**power), BOTTOM + 4))
-        shapes.append(_text(x(2**power), BOTTOM + 16, "middle", format_bytes(2**power)))
+        shapes.append(_text(x(2**power), BOTTOM + 16, "middle", format_bytes(2**power).replace(".0", "")))
     shapes.append(_text((LEFT + RIGHT) / 2, HEIGHT - 5, "middle", "Memory, on a logarithmic scale"))
     points = " ".join(f"{x(point['memory'])},{y(point['hit_rate'])}" for point in curve)
     shapes.append(f'<polyline class="curve" points="{points}"/>')

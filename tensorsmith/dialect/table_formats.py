@@ -121,7 +121,7 @@ def _store(
     tensor, layout = tensor_of(table), layout_of(table)
     formats = ROW_FORMATS if format == "by_use" else (format,)
     arranged = Arrangement(tensor, len(formats))
-    parts = []
+    parts: list[_Part] = []
     for tag, each in enumerate(formats):
         # A table of no rows keeps one part, which refuses every id.
         if arranged.sizes[tag] or (each == formats[-1] and not parts):
