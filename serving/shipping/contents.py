@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -37,10 +39,8 @@ class Contents:
         return sum(self.records[name].bytes for name in self.copies.values())
 
     def engine_files(self) -> dict[str, FileRecord]:
-        """Without the files that `validate` rewrites."""
-        return {
-            path: self.records[name] for path, name in self.copies.items() if name not in (VALIDATION, REPORT)
-        }
+        """Without the report, which `validate` rewrites."""
+        return {path: self.records[name] for path, name in self.copies.items() if name != REPORT}
 
     def fingerprint(self) -> str:
         return hash_json({path: record.sha256 for path, record in self.engine_files().items()})
@@ -69,16 +69,28 @@ def list_contents(folder: Path, manifest: Manifest, target: str, backend: str) -
         name: FileRecord.of(folder / name) for name in manifest.incoming if name in manifest.files
     }
     if backend == PYTHON:
-        others = {name for other in manifest.targets if other != target for name in manifest.files_of(other)}
-        kept = {name: each for name, each in records.items() if name not in others}
-        alone = replace(manifest, targets={target: record}, files=kept, incoming={})
-        written = {"model.py": MODEL_PY, f"{ARTIFACT}/{MANIFEST}": to_json_bytes(alone.to_json())}
-        # A file in the place of Python's cache, which a polling Triton would take for a change and load again.
-        written["__pycache__"] = b""
-        return Contents(folder, {f"{ARTIFACT}/{name}": name for name in kept}, records, written)
+        return _artifact_of_one_target(folder, replace(manifest, files=records, incoming={}), target)
     if backend == ONNX_RUNTIME:
         copies = {name.removeprefix(f"{target}/"): name for name in manifest.files_of(target)}
     else:
         plans = record.gpu.plans if record.gpu else []
         copies = {f"{plan.gpu if len(plans) > 1 else 'model'}.plan": plan.file for plan in plans}
     return Contents(folder, copies, records, {})
+
+
+def _artifact_of_one_target(folder: Path, manifest: Manifest, target: str) -> Contents:
+    """Still a whole artifact, which `inspect` and `validate` take."""
+    others = {name for other in manifest.targets if other != target for name in manifest.files_of(other)}
+    kept = {name: record for name, record in manifest.files.items() if name not in others}
+    copies = {f"{ARTIFACT}/{name}": name for name in kept if name != VALIDATION}
+    # `__pycache__` is a file, so that Python writes no cache. A polling Triton would load the model again for one.
+    written = {"model.py": MODEL_PY, "__pycache__": b""}
+    if VALIDATION in kept:
+        validation = json.loads((folder / VALIDATION).read_bytes())
+        for key in validation.keys() & {"targets", "at_compile"}:
+            validation[key] = {name: record for name, record in validation[key].items() if name == target}
+        data = written[f"{ARTIFACT}/{VALIDATION}"] = to_json_bytes(validation)
+        kept[VALIDATION] = FileRecord(hashlib.sha256(data).hexdigest(), len(data))
+    alone = replace(manifest, targets={target: manifest.targets[target]}, files=kept)
+    written[f"{ARTIFACT}/{MANIFEST}"] = to_json_bytes(alone.to_json())
+    return Contents(folder, copies, manifest.files, written)

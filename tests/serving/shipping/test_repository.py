@@ -9,7 +9,9 @@ import pytest
 
 from tensorsmith.artifact.manifest import read_manifest
 from tensorsmith.artifact.writing import update
+from tensorsmith.compiler.validation.again import validate_again
 from tensorsmith.errors import ArtifactError, InputError, RunError
+from tensorsmith.progress import Progress
 from tensorsmith.serving.shipping.shipment import ship
 from tests.serving.shipping import models
 from tests.serving.shipping.configs import client_shapes, read_config
@@ -52,6 +54,14 @@ def test_the_command_on_a_plain_install(artifact, repository):
     assert (found["path"], found["backend"], found["added"]) == (str(repository / "tower/1"), "python", True)
     assert any("without spaces" in note for note in found["notes"])
     assert "import TritonPythonModel" in (repository / "tower/1/model.py").read_text()
+
+
+def test_the_shipped_copy_is_a_whole_artifact(artifact, repository):
+    copy = Path(ship(artifact, repository, target="onnx", backend="python").path, "artifact")
+    validate_again(copy, None, None, None, Progress())
+    assert list(read_json(copy / "validation.json")["targets"]) == ["onnx"]
+    validate_again(artifact, None, None, None, Progress())
+    assert not ship(artifact, repository, target="onnx", backend="python").added
 
 
 @pytest.mark.parametrize("backend", [None, "python"])
