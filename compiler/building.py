@@ -35,7 +35,6 @@ Build = Callable[[ir.Model, Path, Advance], TargetRecord]
 
 def check_tools(recipe: Recipe) -> None:
     """Refuses what this machine cannot build or validate, before the export takes its minutes."""
-    check_hosting(recipe, decodes=recipe.passes.page_kv is not None)
     if recipe.passes.split:
         check_available()
     if target := recipe.targets.get("tensorrt"):
@@ -48,7 +47,6 @@ def check_tools(recipe: Recipe) -> None:
 def gpu_orders(
     recipe: Recipe, signature: Signature, decoder: DecoderRecord | None, adapters: AdapterRecord | None
 ) -> dict[str, Order]:
-    check_hosting(recipe, decodes=decoder is not None)
     return {
         name: Order(
             signature,

@@ -19,7 +19,7 @@ from tensorsmith.artifact.manifest import Manifest, TargetRecord
 from tensorsmith.artifact.staging import Staging, stage
 from tensorsmith.artifact.writing import seal, to_json_bytes, write_atomically
 from tensorsmith.compiler.adapters.switching import Switching, find_switched, prepare_switching
-from tensorsmith.compiler.building import build_targets, check_tools, gpu_orders
+from tensorsmith.compiler.building import build_targets, check_hosting, check_tools, gpu_orders
 from tensorsmith.compiler.calibration import calibrate
 from tensorsmith.compiler.evidence import (
     Evidence,
@@ -93,6 +93,7 @@ def _compile(file: RecipeFile, staging: Staging, progress: Progress) -> Compiled
     # memory together.
     with ExitStack() as opened:
         source = opened.enter_context(closing(open_source(file, progress)))
+        check_hosting(recipe, decodes=source.decoder is not None)
         history = History(source.export(), recipe, staging.scratch)
         lossless, lossy = choose_passes(recipe, {})
         paging = choose_paging(recipe, source.decoder)
