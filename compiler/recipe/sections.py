@@ -211,6 +211,14 @@ class PassesSection(Section):
 
     fuse: _Switch = True
     """Folds constants and joins operators, without loss."""
+    skip_padding: _Switch = True
+    """Computes nothing on an encoder's padding, where no output reads it."""
+    skip_unread: _Switch = True
+    """Computes only the rows that an output reads, as a classifier's last layer needs one token."""
+    share_inputs: Annotated[
+        list[_Text], BeforeValidator(values.names, json_schema_input_type=list[str] | str)
+    ] = []
+    """The inputs that are the same for a whole batch of candidates. What follows from them is computed once."""
     quantize: Annotated[
         QuantizeSection | None,
         BeforeValidator(values.optional_section, json_schema_input_type=QuantizeSection | bool | None),
