@@ -32,6 +32,8 @@ class Stored:
     precision: str
     bytes_before: int
     bytes_after: int
+    error: float | None = None
+    """The RMS of what narrowing changed, over the RMS of the source. None where it was not measured."""
 
 
 @dataclass
