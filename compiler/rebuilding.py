@@ -24,7 +24,7 @@ from tensorsmith.compiler.validation.gpu import not_executed
 from tensorsmith.errors import ArtifactError, InputError, RunError
 from tensorsmith.gpu import GpuRecord, PlanRecord
 from tensorsmith.progress import Progress
-from tensorsmith.runtime.engine import choose_target
+from tensorsmith.runtime.loading import choose_target
 from tensorsmith.targets.gpu.layers import check_precisions
 from tensorsmith.targets.tensorrt.builders import choose_builders
 from tensorsmith.targets.tensorrt.plans import build_plan, plan_file, with_plan

@@ -1,4 +1,4 @@
-"""`load`, and the engine that it returns."""
+"""The engine that `load` returns: it runs batches, generates, and holds adapters."""
 
 from __future__ import annotations
 
@@ -9,34 +9,26 @@ import threading
 import time
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack, suppress
-from numbers import Integral
 from pathlib import Path
 from typing import Any, Self, Unpack
 
-from tensorsmith.artifact.manifest import REPAIR, Manifest, read_manifest
+from tensorsmith.artifact.manifest import REPAIR, Manifest
 from tensorsmith.decoder import INPUT_IDS, LOGITS
 from tensorsmith.errors import CLOSED, AdapterError, ArtifactError, InputError, RunError, TensorsmithError
 from tensorsmith.runtime.adapters import FINGERPRINTS, Adapted, Choice, Packed, Store, read_adapter
 from tensorsmith.runtime.adapters.store import NO_ADAPTERS, refuse_any
 from tensorsmith.runtime.admission import MASK, Admission, admit_tokens
 from tensorsmith.runtime.decoding import Completion, Decoder, Stream
-from tensorsmith.runtime.decoding.decoder import Options
+from tensorsmith.runtime.decoding.options import Options
 from tensorsmith.runtime.decoding.prompts import Prompt
 from tensorsmith.runtime.empty import run_empty
 from tensorsmith.runtime.executors import open_executor
 from tensorsmith.runtime.executors.base import Executor
-from tensorsmith.runtime.numa.binding import Binding, warn_once
+from tensorsmith.runtime.numa.binding import Binding
 from tensorsmith.runtime.numa.census import Census, with_ranks
-from tensorsmith.runtime.numa.demands import Replicas, check_replicas, refuse_copies
-from tensorsmith.runtime.numa.opening import open_placed
 from tensorsmith.runtime.numa.planner import Placement
-from tensorsmith.runtime.ranks import Hosts, Launch, RanksExecutor, follow
-from tensorsmith.runtime.threads import usable_cpus
-from tensorsmith.runtime.timeline import Timeline
+from tensorsmith.runtime.ranks import RanksExecutor
 from tensorsmith.signature import Array, Batch
-
-MOST_THREADS = 1024
 
 
 class Engine:
@@ -77,7 +69,9 @@ class Engine:
         self._decoder: Decoder | None = None
         if record := manifest.decoder:
             text_files = {name: _read(folder / name) for name in record.text_files}
-            self._decoder = Decoder(self._executor, record, text_files, self._store)
+            # Only there does a token's result have the same bits in a step of any size.
+            exact = target == "cpu" and not manifest.targets[target].split
+            self._decoder = Decoder(self._executor, record, text_files, self._store, prompt_lookup=exact)
         self._lock = threading.Lock()
         self._counters: dict[str, float] = {"runs": 0, "rows": 0, "errors": 0, "seconds": 0.0}
 
@@ -128,7 +122,7 @@ class Engine:
     ) -> list[Completion]:
         """Continues each prompt, a string or a list of token ids.
 
-        The options are `top_k`, `top_p`, `seed`, `stop`, `logprobs` and `cache_prefix`.
+        The options are `top_k`, `top_p`, `seed`, `stop`, `logprobs`, `cache_prefix` and `prompt_lookup`.
         """
         return decoder_of(self).generate(
             prompts,
@@ -183,7 +177,7 @@ class Engine:
             raise InputError(f"an adapter's name is a string that is not empty; got {reprlib.repr(name)}")
         if not isinstance(folder, str | os.PathLike):
             raise InputError(f"an adapter's folder is a path; got {reprlib.repr(folder)}")
-        packed = read_adapter(_expand(folder), store.record, self._originals)
+        packed = read_adapter(expand_home(folder), store.record, self._originals)
         for note in packed.notes:
             warnings.warn(f"adapter {name!r}: {note}", stacklevel=3)
         return packed.on_disk()
@@ -262,7 +256,7 @@ def adapter_hash(engine: Engine, name: str) -> str:
     return digest.hexdigest()
 
 
-def _expand(path: str | os.PathLike[str]) -> Path:
+def expand_home(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises on an unknown user)
 
 
@@ -273,128 +267,9 @@ def _read(path: Path) -> bytes:
         raise ArtifactError(f"{path} cannot be read ({error.strerror}). {REPAIR}") from None
 
 
-def load(
-    path: str | os.PathLike[str],
-    target: str | None = None,
-    threads: int | None = None,
-    *,
-    hosts: Hosts = None,
-    replicas: Replicas = None,
-) -> Engine:
-    """Checks the hashes of `target`'s files and opens it. The default is the recipe's first target.
+def __getattr__(name: str) -> Any:
+    from tensorsmith.runtime import loading
 
-    A split model's ranks start here, or on `hosts` such as `"a,b"` or `["a:4", "b:2"]`. Under `mpiexec` or `srun`
-    the job's processes are the ranks: process 0 gets the engine, and the others serve it and then exit.
-
-    `replicas="auto"` opens a copy on each NUMA node, and a number opens that many. They share `threads`.
-    """
-    return open_engine(_expand(path), target, Launch(hosts, check_threads(threads)), check_replicas(replicas))
-
-
-def check_threads(threads: int | None) -> int | None:
-    if threads is not None and (
-        isinstance(threads, bool) or not isinstance(threads, Integral) or not 1 <= threads <= MOST_THREADS
-    ):
-        raise InputError(
-            f"threads must be a whole number from 1 to {MOST_THREADS}, or None for all; got {threads!r}"
-        )
-    return threads and int(threads)
-
-
-def open_engine(
-    folder: Path, target: str | None, launch: Launch, replicas: Replicas, timeline: Timeline | None = None
-) -> Engine:
-    """`load`, with arguments that are already checked. `timeline` records what the engine does."""
-    manifest = read_manifest(folder)
-    while True:
-        # A compile may swap the folder at any moment. What was opened counts only if it was there throughout.
-        try:
-            name = choose_target(manifest, target)
-            refuse_copies(manifest, name, replicas)
-            if split := manifest.targets[name].split:
-                follow(folder, len(split.ranks), launch)
-            elif launch.hosts is not None:
-                raise InputError(
-                    f"hosts was given, and {manifest.name!r} is not split, so it runs in this process. Leave "
-                    "hosts out, or compile with `split` under `passes`"
-                )
-            manifest.verify(folder, manifest.files_to_run(name))
-            outcome: Engine | TensorsmithError = _open(folder, manifest, name, launch, replicas, timeline)
-        except TensorsmithError as error:
-            outcome = error
-        before, manifest = manifest, read_manifest(folder)
-        if before == manifest:
-            if isinstance(outcome, Engine):
-                return outcome
-            raise outcome
-        if isinstance(outcome, Engine):
-            outcome.close()
-
-
-def _start(
-    folder: Path,
-    manifest: Manifest,
-    target: str,
-    launch: Launch,
-    replicas: Replicas = None,
-    timeline: Timeline | None = None,
-) -> Engine:
-    with ExitStack() as on_failure:
-        engines = []
-        if manifest.targets[target].split:
-            ranks = RanksExecutor(folder, manifest, target, launch)
-            on_failure.callback(ranks.close)
-            if timeline:
-                timeline.watch_ranks(ranks)
-            engine = Engine(folder, manifest, target, launch.threads or usable_cpus(), executor=ranks)
-            engines.append(engine)
-            refused = [each for rank in engine._device["ranks"] for each in rank["numa"]["refused"]]
-        else:
-            for binding, executor in open_placed(folder, manifest, target, launch.threads, replicas):
-                watched = timeline.watch(executor, len(engines)) if timeline else executor
-                threads = binding.placement.threads
-                engine = Engine(folder, manifest, target, threads, executor=watched, binding=binding)
-                engines.append(on_failure.enter_context(engine))
-            refused = [each for engine in engines for each in engine._binding.refused]
-        warn_once(refused, stacklevel=5)
-        on_failure.pop_all()
-    if len(engines) == 1:
-        return engines[0]
-    # Imported late, since it builds on this module.
-    from tensorsmith.runtime.replicas import ReplicatedEngine
-
-    return ReplicatedEngine(engines)
-
-
-def _open(
-    folder: Path,
-    manifest: Manifest,
-    target: str,
-    launch: Launch,
-    replicas: Replicas,
-    timeline: Timeline | None,
-) -> Engine:
-    """Never falls back to another target, but names those that do open here."""
-    try:
-        return _start(folder, manifest, target, launch, replicas, timeline)
-    except TensorsmithError as error:
-        usable = []
-        for other in (name for name in manifest.targets if name != target):
-            with suppress(TensorsmithError):
-                manifest.verify(folder, manifest.files_to_run(other))
-                _start(folder, manifest, other, Launch(threads=1)).close()
-                usable.append(other)
-        if usable:
-            error.args = (f"{error}\nTargets of this artifact that can run here: {', '.join(usable)}",)
-        raise
-
-
-def choose_target(manifest: Manifest, target: str | None) -> str:
-    if target is None:
-        return next(iter(manifest.targets))
-    if target not in manifest.targets:
-        raise ArtifactError(
-            f"{manifest.name!r} was not built for target {target!r}. It has {', '.join(manifest.targets)}: choose "
-            "one of those, or add the target to the recipe and compile again"
-        )
-    return target
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return getattr(loading, name)

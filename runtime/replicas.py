@@ -14,7 +14,7 @@ from tensorsmith.runtime.adapters import Choice
 from tensorsmith.runtime.adapters.store import refuse_any
 from tensorsmith.runtime.decoding import Completion, Stream
 from tensorsmith.runtime.decoding.arguments import for_each
-from tensorsmith.runtime.decoding.decoder import Options
+from tensorsmith.runtime.decoding.options import Options
 from tensorsmith.runtime.decoding.prompts import Prompt
 from tensorsmith.runtime.engine import Engine, decoder_of
 from tensorsmith.runtime.numa.census import add_counts

@@ -10,7 +10,8 @@ from typing import Self
 
 from tensorsmith.artifact.manifest import Manifest, read_manifest
 from tensorsmith.errors import ArtifactError, InputError, TensorsmithError
-from tensorsmith.runtime.engine import Engine, choose_target, load
+from tensorsmith.runtime.engine import Engine
+from tensorsmith.runtime.loading import choose_target, load
 from tensorsmith.serving.calls import Call
 from tensorsmith.serving.config import Config
 from tensorsmith.serving.joining import BASE_MODEL

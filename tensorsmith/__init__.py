@@ -22,7 +22,8 @@ from tensorsmith.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from tensorsmith.runtime.decoding import Completion, Piece, Stream
-    from tensorsmith.runtime.engine import Engine, load
+    from tensorsmith.runtime.engine import Engine
+    from tensorsmith.runtime.loading import load
 
 __all__ = [
     "AdapterError",
@@ -65,6 +66,6 @@ if not TYPE_CHECKING:
         """The runtime loads on first use, so that `--help` need not wait for it."""
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from tensorsmith.runtime import decoding, engine
+        from tensorsmith.runtime import decoding, loading
 
-        return getattr(decoding if name in decoding.__all__ else engine, name)
+        return getattr(decoding if name in decoding.__all__ else loading, name)

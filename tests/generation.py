@@ -36,11 +36,11 @@ class HashingStepper:
         self.steps.append([(chunk.start, chunk.stop, chunk.rows) for chunk in chunks])
         rows = []
         for chunk in chunks:
-            places = [(chunk.sequence.blocks[p // self.size], p % self.size) for p in range(chunk.stop)]
-            for position in range(chunk.start, chunk.stop):
-                self.slots[places[position]] = chunk.sequence.tokens[position]
+            tokens = [*chunk.sequence.tokens[: chunk.stop], *chunk.draft]
+            places = [(chunk.sequence.blocks[p // self.size], p % self.size) for p in range(len(tokens))]
+            self.slots.update(zip(places[chunk.start :], tokens[chunk.start :], strict=True))
             found = [self.slots[place] for place in places]
-            rows += [self.logits_of(found[: end + 1]) for end in range(chunk.stop - chunk.rows, chunk.stop)]
+            rows += [self.logits_of(found[: end + 1]) for end in range(len(found) - chunk.rows, len(found))]
         return np.array(rows, np.float32).reshape(len(rows), VOCABULARY)
 
 

@@ -56,7 +56,9 @@ def random_adapters(model: str, folder: Path) -> Any:
 
 
 def ours(engine: tensorsmith.Engine, names: Sequence[str] | None, prompts: Prompts) -> Rates:
-    done = engine.generate(prompts.draw([PROMPT_TOKENS] * BATCH), NEW_TOKENS, names, ignore_eos=True)
+    done = engine.generate(
+        prompts.draw([PROMPT_TOKENS] * BATCH), NEW_TOKENS, names, ignore_eos=True, prompt_lookup=False
+    )
     moments = np.array([each.token_seconds for each in done])
     prefilled = moments[:, 0].max()
     return moments.size / moments.max(), (moments > prefilled).sum() / (moments.max() - prefilled)
@@ -118,7 +120,7 @@ def time_a_stream(engine: tensorsmith.Engine, folder: Path, *, loading: bool) ->
             load_all(engine, ["late"], folder)
 
     (loader := threading.Thread(target=load)).start()
-    (done,) = engine.generate([[100]], 400, NAMES[0], ignore_eos=True)
+    (done,) = engine.generate([[100]], 400, NAMES[0], ignore_eos=True, prompt_lookup=False)
     ended.set()
     loader.join()
     gaps = np.diff(done.token_seconds) * 1000

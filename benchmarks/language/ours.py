@@ -24,7 +24,8 @@ class Ours:
 
     def generate(self, prompts: list[Tokens], new_tokens: int | list[int]) -> Timing:
         started = time.perf_counter()
-        done = self.engine.generate(prompts, new_tokens, ignore_eos=True)
+        # Random prompts make a model repeat itself, which prompt lookup would turn into an unearned lead.
+        done = self.engine.generate(prompts, new_tokens, ignore_eos=True, prompt_lookup=False)
         seconds = time.perf_counter() - started
         wanted = [new_tokens] * len(prompts) if isinstance(new_tokens, int) else new_tokens
         if [len(each.token_ids) for each in done] != wanted:

@@ -41,7 +41,7 @@ from tensorsmith.compiler.validation.target import validate_target
 from tensorsmith.errors import ArtifactError, DataError, RecipeError, RunError
 from tensorsmith.gpu import GPU_TARGETS
 from tensorsmith.progress import Progress
-from tensorsmith.runtime.engine import choose_target, load
+from tensorsmith.runtime.loading import choose_target, load
 from tensorsmith.signature import Signature
 
 

@@ -16,8 +16,9 @@ from tensorsmith.gpu import GPU_TARGETS
 from tensorsmith.graph import files
 from tensorsmith.graph.tensors import FileTensor
 from tensorsmith.progress import Progress
-from tensorsmith.runtime.engine import Engine, choose_target, load
+from tensorsmith.runtime.engine import Engine
 from tensorsmith.runtime.executors.cpu import CpuExecutor
+from tensorsmith.runtime.loading import choose_target, load
 from tensorsmith.runtime.threads import usable_cpus
 
 MOST_WHOLE_BYTES = 256 << 20

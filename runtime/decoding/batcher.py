@@ -105,10 +105,12 @@ class Batcher(Generic[T]):
             request, before = chunk.sequence, len(chunk.sequence.tokens)
             outcome: FinishReason | Exception | None
             try:
-                outcome = request.accept(logits[row : row + chunk.rows], now)
+                outcome = request.accept(logits[row : row + chunk.rows], chunk.draft, now)
             except (RunError, MemoryError) as error:
                 outcome = error
             row += chunk.rows
+            if chunk.draft:
+                self.scheduler.settle(chunk)
             if type(request) is Generation:
                 self.counters.generated_tokens += len(request.tokens) - before
             if outcome is not None:

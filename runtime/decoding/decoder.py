@@ -5,11 +5,10 @@ from __future__ import annotations
 import math
 import secrets
 import sys
-import time
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
-from typing import Any, TypedDict, Unpack
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -21,10 +20,11 @@ from tensorsmith.runtime.decoding import arguments
 from tensorsmith.runtime.decoding.batcher import Batcher
 from tensorsmith.runtime.decoding.chat import ChatTemplate
 from tensorsmith.runtime.decoding.driver import Driver
+from tensorsmith.runtime.decoding.options import Options, read_settings
 from tensorsmith.runtime.decoding.overlapped_batcher import OverlappedBatcher
 from tensorsmith.runtime.decoding.prompts import Prompt, Prompts
 from tensorsmith.runtime.decoding.pump import Pump
-from tensorsmith.runtime.decoding.requests import Generation, Request, Scoring, Settings
+from tensorsmith.runtime.decoding.requests import Generation, Request, Scoring
 from tensorsmith.runtime.decoding.results import Completion
 from tensorsmith.runtime.decoding.stepper import (
     STEP_TOKENS,
@@ -40,18 +40,6 @@ from tensorsmith.runtime.executors.base import Executor, OverlappedSteps
 from tensorsmith.signature import Array
 from tensorsmith.units import format_bytes
 
-SHARED = ""
-"""The namespace of the prefixes that any request may use."""
-
-
-class Options(TypedDict, total=False):
-    top_k: int | None
-    top_p: float | None
-    seed: int | Sequence[int | None] | None
-    stop: str | Sequence[str] | None
-    logprobs: int | None
-    cache_prefix: bool
-
 
 class Decoder:
     """Safe to call from many threads, whose requests share its steps."""
@@ -62,9 +50,12 @@ class Decoder:
         record: DecoderRecord,
         text_files: Mapping[str, bytes],
         adapters: Store | None = None,
+        *,
+        prompt_lookup: bool = False,
     ) -> None:
-        """`adapters` is for a graph with adapter inputs."""
+        """`adapters` is for a graph with adapter inputs. `prompt_lookup` is for the calls that do not say."""
         self.record = record
+        self._prompt_lookup = prompt_lookup
         self._adapters = adapters
         self.tokenizer = Tokenizer(text_files[TOKENIZER]) if TOKENIZER in text_files else None
         self._chat = None
@@ -211,7 +202,9 @@ class Decoder:
         ignore_eos: bool,
         options: Options,
     ) -> list[Generation]:
-        settings = self._settings(temperature, ignore_eos, options)
+        settings = read_settings(
+            self.record, self.tokenizer, temperature, ignore_eos, options, prompt_lookup=self._prompt_lookup
+        )
         counts = arguments.for_each("max_new_tokens", max_new_tokens, len(prompts))
         seeds = arguments.for_each("seed", options.get("seed"), len(prompts))
         return [
@@ -226,32 +219,6 @@ class Decoder:
                 prompts, counts, seeds, self._choose(adapters, len(prompts), "prompt"), strict=True
             )
         ]
-
-    def _settings(self, temperature: float, ignore_eos: bool, options: Options) -> Settings:
-        if unknown := options.keys() - Options.__optional_keys__:
-            raise InputError(
-                f"there is no option {min(unknown)!r}. There are {', '.join(Options.__annotations__)}"
-            )
-        stop = arguments.stop_strings(options.get("stop"))
-        stop_tokens = set() if arguments.flag("ignore_eos", ignore_eos) else set(self.record.stop_tokens)
-        if stop:
-            if self.tokenizer is None:
-                raise InputError("stop strings need a tokenizer, and this model has none. Leave out stop")
-            # A special token has no text in which to find it.
-            stop_tokens |= {token for token, text in self.tokenizer.special.items() if text in stop}
-        logprobs = options.get("logprobs")
-        if isinstance(logprobs, bool):
-            logprobs = 0 if logprobs else None
-        cached = arguments.flag("cache_prefix", options.get("cache_prefix", True)) and self.record.pool
-        return Settings(
-            arguments.sampling(temperature, options.get("top_k"), options.get("top_p")),
-            frozenset(stop_tokens),
-            stop,
-            None if logprobs is None else arguments.whole("logprobs", logprobs, 0, self.record.vocabulary),
-            self.tokenizer,
-            SHARED if cached else None,
-            time.perf_counter(),
-        )
 
     def _zeros(self, *shape: int) -> Array:
         try:

@@ -66,6 +66,7 @@ class OverlappedScheduler(Scheduler[S]):
         if self.waiting and left and before == len(running) < self._most_running:
             self._admit(chunks, left)
         if chunks:
+            self._draft(chunks)
             sequences = {chunk.sequence for chunk in chunks}
             self.flights.append(
                 Flight(chunks, sequences, {each.adapter for each in sequences if each.adapter})

@@ -1,7 +1,7 @@
 """What a caller asks of the model: to continue a prompt, or to give the logits of tokens that it already has.
 
-The thread that changes a request can be interrupted anywhere. So `accept` makes one change that counts, to `tokens`
-or to `wanted`, and `recover` derives the rest from it again.
+The thread that changes a request can be interrupted anywhere. So the only changes of `accept` that count are to
+`tokens` or to `wanted`, and `recover` derives the rest from them again.
 """
 
 from __future__ import annotations
@@ -9,15 +9,16 @@ from __future__ import annotations
 import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Sequence
+from itertools import islice
 
 from tensorsmith.errors import RunError
 from tensorsmith.runtime.adapters.slots import Adapter
+from tensorsmith.runtime.decoding.lookup import Lookup
+from tensorsmith.runtime.decoding.options import Settings
 from tensorsmith.runtime.decoding.results import Completion, FinishReason
-from tensorsmith.runtime.decoding.sampling import Sampling, log_probabilities, sample
+from tensorsmith.runtime.decoding.sampling import log_probabilities, sample
 from tensorsmith.runtime.decoding.sequence import TokenSequence
-from tensorsmith.runtime.decoding.tokenizer import Tokenizer
 from tensorsmith.runtime.decoding.transcript import Transcript
 from tensorsmith.signature import Array
 
@@ -38,8 +39,8 @@ class Request(TokenSequence, ABC):
         """Set once, after its blocks are back."""
 
     @abstractmethod
-    def accept(self, logits: Array, now: float) -> FinishReason | None:
-        """Takes the rows from position `wanted` on. Returns why it ends with them, if it does."""
+    def accept(self, logits: Array, draft: Sequence[int], now: float) -> FinishReason | None:
+        """Takes the rows from position `wanted` on, the last of which are `draft`'s. Returns why it ends with them, if it does."""
 
     @abstractmethod
     def recover(self) -> FinishReason | None:
@@ -59,19 +60,6 @@ class Request(TokenSequence, ABC):
         )
 
 
-@dataclass(frozen=True)
-class Settings:
-    """What the prompts of one call share."""
-
-    sampling: Sampling
-    stop_tokens: frozenset[int]
-    stop: tuple[str, ...]
-    logprobs: int | None
-    tokenizer: Tokenizer | None
-    namespace: Hashable | None
-    started: float
-
-
 class Generation(Request):
     def __init__(
         self, prompt: list[int], new_tokens: int, seed: int, settings: Settings, adapter: Adapter | None
@@ -83,9 +71,25 @@ class Generation(Request):
         self._seconds: list[float] = []
         self._scores: list[tuple[float, dict[int, float]]] = []
         self._watch: Transcript | None = None
+        self._lookup: Lookup | None = None
 
-    def accept(self, logits: Array, now: float) -> FinishReason | None:
-        row, settings, tokens = logits[0], self._settings, self.tokens
+    def guesses(self) -> Iterable[tuple[int, float]]:
+        if self._lookup is None:
+            return ()
+        # A step gives one token more than it was drafted.
+        return islice(self._lookup.guesses(self.tokens), self._end - len(self.tokens) - 1)
+
+    def accept(self, logits: Array, draft: Sequence[int], now: float) -> FinishReason | None:
+        """Each token is chosen as it is without a draft. A guess only decides whether the next row is of use."""
+        outcome = self._choose(logits[0], now)
+        for row, guess in enumerate(draft, 1):
+            if outcome or self.tokens[-1] != guess:
+                break
+            outcome = self._choose(logits[row], now)
+        return outcome
+
+    def _choose(self, row: Array, now: float) -> FinishReason | None:
+        settings, tokens = self._settings, self.tokens
         # A NaN counts as the largest, so this one pass also finds a row that cannot be used.
         token = int(row.argmax())
         if not math.isfinite(peak := row.item(token)):
@@ -106,6 +110,7 @@ class Generation(Request):
 
     def recover(self) -> FinishReason | None:
         self.wanted = len(self.tokens) - 1
+        self._lookup = Lookup() if self._settings.prompt_lookup else None
         if self._settings.stop:
             self._watch = self.transcript()
             for token in self.tokens[self.prompt_tokens :]:
@@ -145,7 +150,7 @@ class Scoring(Request):
         self._all = tokens
         self._out = out
 
-    def accept(self, logits: Array, now: float) -> FinishReason | None:
+    def accept(self, logits: Array, draft: Sequence[int], now: float) -> FinishReason | None:
         for position, peak in enumerate(logits.max(axis=1).tolist(), self.wanted):
             if not math.isfinite(peak):
                 raise self._not_finite(position)

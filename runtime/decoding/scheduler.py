@@ -7,6 +7,7 @@ from typing import Generic, TypeVar
 
 from tensorsmith.runtime.adapters.slots import Adapter
 from tensorsmith.runtime.decoding.counters import Counters
+from tensorsmith.runtime.decoding.drafting import Budget
 from tensorsmith.runtime.decoding.pool import BlockPool, Entry, Key
 from tensorsmith.runtime.decoding.sequence import Chunk, TokenSequence
 
@@ -51,17 +52,14 @@ class Scheduler(Generic[S]):
                 left -= chunk.stop - chunk.start
         if self.waiting and left and before == len(running) < self._most_running:
             self._admit(chunks, left)
+        self._draft(chunks)
         return chunks
 
     def commit(self, chunks: list[Chunk[S]]) -> None:
         """Records that the step ran. Only now can others share the blocks that it filled."""
         pool, counters, size = self.pool, self._counters, self.pool.block_size
         for chunk in chunks:
-            sequence = chunk.sequence
-            while sequence.namespace is not None and (index := sequence.published) < chunk.stop // size:
-                key = sequence.key(index, sequence.serial, size)
-                sequence.serial = pool.publish(sequence.blocks[index], key)
-                sequence.published += 1
+            self._publish(chunk.sequence, chunk.stop)
         in_use, empty = len(pool.holders), 0
         for sequence in self.running:
             empty += -sequence.computed % size
@@ -69,6 +67,21 @@ class Scheduler(Generic[S]):
         counters.kv_waste += (empty / (in_use * size) - counters.kv_waste) / counters.steps
         if in_use > counters.blocks_peak:
             counters.blocks_peak = in_use
+
+    def settle(self, chunk: Chunk[S]) -> None:
+        """Keeps as much of a draft as the sequence has taken up since `commit`, and gives back the other blocks."""
+        sequence = chunk.sequence
+        for guess, token in zip(chunk.draft, sequence.tokens[chunk.stop :], strict=False):
+            if guess != token:
+                break
+            sequence.computed += 1
+        self._counters.drafted_tokens += len(chunk.draft)
+        self._counters.accepted_tokens += sequence.computed - chunk.stop
+        self._publish(sequence, sequence.computed)
+        # Rejected tokens in the last block lie past the end, where the next step writes before it reads.
+        needed = -(-sequence.computed // self.pool.block_size)
+        self.pool.release(sequence.blocks[needed:])
+        del sequence.blocks[needed:]
 
     def adapters(self) -> set[Adapter]:
         """Those that need a slot."""
@@ -89,6 +102,26 @@ class Scheduler(Generic[S]):
                 return None
         start, sequence.computed = sequence.computed, stop
         return Chunk(sequence, start, stop, max(0, stop - max(start, sequence.wanted)))
+
+    def _draft(self, chunks: list[Chunk[S]]) -> None:
+        """Drafts get the tokens and blocks that the step has left, so they never hold back or preempt a sequence."""
+        pool = self.pool
+        budget = Budget(sum([chunk.stop - chunk.start for chunk in chunks]), self._step_tokens)
+        for chunk in chunks:
+            sequence = chunk.sequence
+            if budget.room > 0 and chunk.start + 1 == len(sequence.tokens):
+                spare = (len(sequence.blocks) + pool.available) * pool.block_size - chunk.stop
+                chunk.draft = budget.draft(sequence.guesses(), spare)
+                chunk.rows += len(chunk.draft)
+                while len(sequence.blocks) * pool.block_size < chunk.stop + len(chunk.draft):
+                    sequence.blocks.append(pool.take())
+
+    def _publish(self, sequence: S, stop: int) -> None:
+        size = self.pool.block_size
+        while sequence.namespace is not None and (index := sequence.published) < stop // size:
+            key = sequence.key(index, sequence.serial, size)
+            sequence.serial = self.pool.publish(sequence.blocks[index], key)
+            sequence.published += 1
 
     def _admit(self, chunks: list[Chunk[S]], left: int) -> None:
         """Starts sequences in their order of arrival, each once all that it has so far fits."""

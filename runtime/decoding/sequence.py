@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -37,6 +37,10 @@ class TokenSequence:
         self.serial = 0
         """Stands for the tokens of the first `published` blocks."""
 
+    def guesses(self) -> Iterable[tuple[int, float]]:
+        """Tokens that may follow `tokens`, each with the chance that it and all before it do."""
+        return ()
+
     def key(self, index: int, serial: int, block_size: int) -> Key:
         return self.namespace, serial, tuple(self.tokens[index * block_size : (index + 1) * block_size])
 
@@ -44,11 +48,13 @@ class TokenSequence:
 S_co = TypeVar("S_co", bound=TokenSequence, covariant=True)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Chunk(Generic[S_co]):
-    """A step runs `tokens[start:stop]`, and gives logits for the last `rows` of them."""
+    """A step runs `tokens[start:stop]` and then `draft`, and gives logits for the last `rows` of all those."""
 
     sequence: S_co
     start: int
     stop: int
     rows: int
+    draft: Sequence[int] = ()
+    """Guesses at the next tokens. They stay out of the sequence, which other threads read."""

@@ -52,8 +52,9 @@ class PagedStepper:
         slots: list[int] = []
         width = max([len(chunk.sequence.blocks) for chunk in chunks])
         for index, chunk in enumerate(chunks):
-            sequence, start, stop = chunk.sequence, chunk.start, chunk.stop
-            ids += sequence.tokens[start:stop]
+            sequence, start, stop = chunk.sequence, chunk.start, chunk.stop + len(chunk.draft)
+            ids += sequence.tokens[start : chunk.stop]
+            ids += chunk.draft
             positions += range(start, stop)
             owners += [index] * (stop - start)
             rows += range(len(ids) - chunk.rows, len(ids))
@@ -99,14 +100,15 @@ class UnpagedStepper:
         parts = [np.empty((0, self._vocabulary), np.float32)]
         for chunk in chunks:
             if chunk.rows:
-                positions = np.arange(chunk.stop, dtype=np.int64)
+                ids = [*chunk.sequence.tokens[: chunk.stop], *chunk.draft]
+                positions = np.arange(len(ids), dtype=np.int64)
                 feed = {
-                    step.INPUT_IDS: np.array(chunk.sequence.tokens[: chunk.stop], np.int64),
+                    step.INPUT_IDS: np.array(ids, np.int64),
                     step.POSITIONS: positions,
                     step.LOGIT_ROWS: positions[-chunk.rows :],
                 }
                 if slots := self._slots:
-                    own = np.full(chunk.stop, chunk.sequence.slot, np.int64)
+                    own = np.full(len(ids), chunk.sequence.slot, np.int64)
                     feed |= {SLOTS: own, STORE: slots.weights, INDEX: slots.index}
                 try:
                     parts.append(self._executor.run(feed)[step.LOGITS])

@@ -34,9 +34,9 @@ def measure_generation(
     seconds: float = 3.0,
     adapters: Sequence[str | None] | None = None,
 ) -> GenerationTiming:
-    """Greedy, on random prompts and without the prefix cache. Prefill and decode get half of `seconds` each.
+    """Greedy, on random prompts, and without the prefix cache or prompt lookup, whose gains depend on the text.
 
-    `adapters` has a name or None for each of the `batch` prompts.
+    Prefill and decode get half of `seconds` each. `adapters` has a name or None for each of the `batch` prompts.
     """
     decoder = decoder_of(engine) if isinstance(engine, Engine) else engine
     record, random = decoder.record, np.random.default_rng(0)
@@ -52,7 +52,12 @@ def measure_generation(
         while (fewest := fewest - 1) >= 0 or time.perf_counter() < deadline:
             prompts = random.integers(record.vocabulary, size=(batch, prompt_tokens))
             done = engine.generate(
-                prompts, count, adapters=adapters and adapters[:batch], ignore_eos=True, cache_prefix=False
+                prompts,
+                count,
+                adapters=adapters and adapters[:batch],
+                ignore_eos=True,
+                cache_prefix=False,
+                prompt_lookup=False,
             )
             yield [each.token_seconds for each in done]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tensorsmith.artifact.manifest import Manifest
 from tensorsmith.errors import ArtifactError
-from tensorsmith.runtime.engine import choose_target
+from tensorsmith.runtime.loading import choose_target
 from tensorsmith.serving.config import ConfigFile
 from tensorsmith.settings.document import Key
 

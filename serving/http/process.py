@@ -15,7 +15,7 @@ from pathlib import Path
 import uvloop
 
 from tensorsmith.artifact.manifest import read_manifest
-from tensorsmith.runtime.engine import choose_target
+from tensorsmith.runtime.loading import choose_target
 from tensorsmith.runtime.ranks import Launch, follow
 from tensorsmith.serving.config import Config, ConfigFile
 from tensorsmith.serving.http.keys import VARIABLE, read_key

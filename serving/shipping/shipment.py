@@ -11,7 +11,7 @@ from pathlib import Path
 from tensorsmith.artifact.manifest import read_manifest
 from tensorsmith.errors import ArtifactError, InputError, RunError
 from tensorsmith.progress import Progress
-from tensorsmith.runtime.engine import choose_target
+from tensorsmith.runtime.loading import choose_target
 from tensorsmith.serving.passed import require_passed
 from tensorsmith.serving.shipping.backends import PYTHON, choose_backend
 from tensorsmith.serving.shipping.config import Batching, make_config

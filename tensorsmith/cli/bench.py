@@ -65,7 +65,7 @@ def bench(
     from tensorsmith.cli.bench_session import open_session, show_placement
     from tensorsmith.compiler.report.tables import Table
     from tensorsmith.runtime.decoding.timing import measure_generation
-    from tensorsmith.runtime.engine import check_threads, choose_target
+    from tensorsmith.runtime.loading import check_threads, choose_target
     from tensorsmith.runtime.ranks import Launch
     from tensorsmith.runtime.tables.budgets import has_tiered
     from tensorsmith.runtime.timing import timing_batches

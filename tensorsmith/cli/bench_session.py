@@ -17,7 +17,8 @@ from tensorsmith.cli.bench_watch import show_watched, watch
 from tensorsmith.cli.terminal import TerminalProgress, show_lines, show_table
 from tensorsmith.compiler.report.tables import Table
 from tensorsmith.errors import InputError
-from tensorsmith.runtime.engine import Engine, open_engine
+from tensorsmith.runtime.engine import Engine
+from tensorsmith.runtime.loading import open_engine
 from tensorsmith.runtime.numa.census import EVENTS
 from tensorsmith.runtime.numa.demands import Replicas
 from tensorsmith.runtime.ranks import Launch

@@ -38,6 +38,12 @@ def generate(
         int | None,
         typer.Option(metavar="N", min=0, help="Show each token's log-probability, and the N likeliest's."),
     ] = None,
+    prompt_lookup: Annotated[
+        bool | None,
+        typer.Option(
+            help="Check several tokens a step where the text repeats. Default: on for an unsplit cpu target."
+        ),
+    ] = None,
     adapter: Adapters = None,
     target: Target = None,
     threads: Threads = None,
@@ -47,7 +53,8 @@ def generate(
 ) -> None:
     """Continue each prompt, and print the new text as it comes."""
     from tensorsmith.decoder import TOKENIZER
-    from tensorsmith.runtime.engine import decoder_of, load
+    from tensorsmith.runtime.engine import decoder_of
+    from tensorsmith.runtime.loading import load
 
     chat = chat or system is not None
     if chat and ids:
@@ -77,6 +84,7 @@ def generate(
                 seed=seed,
                 stop=stop,
                 logprobs=logprobs,
+                prompt_lookup=prompt_lookup,
             )
             for prompt, name in zip(checked, names, strict=True)
         ]

@@ -37,7 +37,7 @@ def run(
 
     from tensorsmith.artifact.manifest import read_manifest
     from tensorsmith.artifact.writing import write_atomically
-    from tensorsmith.runtime.engine import load
+    from tensorsmith.runtime.loading import load
 
     manifest = read_manifest(folder)
     batch = read_batch(source, manifest)

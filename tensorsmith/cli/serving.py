@@ -40,7 +40,7 @@ def serve(
     for package in PACKAGES:
         if find_spec(package) is None:
             raise MissingExtraError("`serve`", package, "serve")
-    from tensorsmith.runtime.engine import check_threads
+    from tensorsmith.runtime.loading import check_threads
     from tensorsmith.serving.config import ConfigFile
     from tensorsmith.serving.http import process
 

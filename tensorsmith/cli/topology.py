@@ -35,7 +35,7 @@ def topology(
     verbose: Verbose = False,
 ) -> None:
     """Show NUMA nodes, usable CPUs, and where threads, ranks and memory would go."""
-    from tensorsmith.runtime.engine import check_threads
+    from tensorsmith.runtime.loading import check_threads
     from tensorsmith.runtime.numa.choosing import choose
     from tensorsmith.runtime.numa.topology import read_topology
 
@@ -84,7 +84,7 @@ def _of_artifact(
     machine: Topology, folder: Path, target: str | None, threads: int | None, replicas: demands.Replicas
 ) -> Demand:
     from tensorsmith.artifact.manifest import read_manifest
-    from tensorsmith.runtime.engine import choose_target
+    from tensorsmith.runtime.loading import choose_target
     from tensorsmith.runtime.numa import demands
 
     manifest = read_manifest(folder)

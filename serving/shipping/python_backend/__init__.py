@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tensorsmith.artifact.manifest import read_manifest
 from tensorsmith.errors import ArtifactError
-from tensorsmith.runtime.engine import load
+from tensorsmith.runtime.loading import load
 from tensorsmith.serving.shipping import ARTIFACT
 from tensorsmith.serving.shipping.python_backend.batches import Batches, QueuedBatches
 from tensorsmith.serving.shipping.python_backend.instance import read_instance
