@@ -12,12 +12,12 @@ import onnx_ir as ir
 from tensorsmith.compiler.out_of_core import gathered_weights, large
 from tensorsmith.dialect import embedding_bag
 from tensorsmith.dialect.embedding_bag import Lookup
-from tensorsmith.dialect.table_formats import CODE_BITS, ROW_FORMATS, TableFormat, row_bytes, row_layout
 from tensorsmith.errors import InputError
 from tensorsmith.graph.builder import Builder, replace_node, tensor_of
 from tensorsmith.graph.checking import prune
 from tensorsmith.graph.extraction import behind, extract
 from tensorsmith.graph.tensors import take_rows
+from tensorsmith.passes.quantize_tables.decoding import decode
 from tensorsmith.signature import Array, Batch
 
 
@@ -81,25 +81,5 @@ def _look_up(lookup: Lookup, ids: Array) -> Array:
             f"table {lookup.name!r} got the id {bad[0] + lookup.rows * (bad[0] < 0)}. "
             f"Valid ids are 0 to {lookup.rows - 1} (a table of {lookup.rows} rows)"
         )
-    rows: Array = _decode(take_rows(tensor_of(lookup.table), distinct), lookup.format, lookup.dim)[places]
+    rows: Array = decode(take_rows(tensor_of(lookup.table), distinct), lookup.format, lookup.dim)[places]
     return rows
-
-
-def _decode(stored: Array, format: TableFormat, dim: int) -> Array:
-    if format == "by_use":
-        rows = np.empty((len(stored), dim), np.float32)
-        for tag, own in enumerate(ROW_FORMATS):
-            if (chosen := stored[:, 0] == tag).any():
-                rows[chosen] = _decode(stored[chosen, 1 : 1 + row_bytes(own, dim)], own, dim)
-        return rows
-    stored = np.ascontiguousarray(stored)
-    if format in ("fp32", "fp16"):
-        return stored.view(np.float32 if format == "fp32" else np.float16).astype(np.float32, copy=False)
-    fields = stored.view(row_layout(format, dim))[:, 0]
-    codes = fields["codes"]
-    if (bits := CODE_BITS.get(format, 8)) < 8:
-        codes = codes[:, np.arange(dim) * bits // 8] >> (np.arange(dim) * bits % 8) & 2**bits - 1
-    values: Array = (
-        codes.astype(np.float32) * fields["scale"] + fields["bias" if format in CODE_BITS else "base"]
-    )
-    return values

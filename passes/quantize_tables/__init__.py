@@ -22,6 +22,7 @@ from tensorsmith.passes.place_tables.counting import readers
 from tensorsmith.passes.place_tables.use import Use
 from tensorsmith.passes.quantize.layers import WAS_TIED
 from tensorsmith.passes.quantize_tables.by_use import Breakdown, Demand, choose_mixes, least_bytes
+from tensorsmith.passes.quantize_tables.decoding import relative_error
 from tensorsmith.passes.quantize_tables.mixing import MixedTable, measure
 from tensorsmith.passes.quantize_tables.rows import encode
 
@@ -125,7 +126,9 @@ class QuantizeTables(LossyPass):
             else:
                 stored = _narrow(tensor, format)
                 size = stored.nbytes
-            self.log.stored.append(Stored(names[0], format, tensor.nbytes, size))
+            measured = format != "fp32" and self.only is None
+            error = relative_error(tensor, stored, format) if measured else None
+            self.log.stored.append(Stored(names[0], format, tensor.nbytes, size, error))
             if format == "fp32" and tied.get(table, "fp32") == "fp32":
                 continue
             narrowed[table] = Builder(model.graph).weight(f"{table.name}.{format}", stored), format

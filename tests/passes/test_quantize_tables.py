@@ -38,6 +38,21 @@ def test_searched_ranges_beat_min_to_max(format, bits, share, dim):
     assert (ours < 1.02 * plain).all()
 
 
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(("rows", "tolerance"), [(300, 1e-3), (5000, 0.05)], ids=["all rows", "a sample"])
+def test_the_logged_error_is_that_of_the_decoded_table(format, rows, tolerance):
+    table = normal(rows, 13)
+    found, log = round_trip(table, format)
+    error = np.linalg.norm(found - table) / np.linalg.norm(table)
+    assert log.stored[0].error == pytest.approx(error, rel=tolerance)
+
+
+def test_zeros_have_no_error_and_a_table_left_alone_has_none_logged():
+    narrowing = QuantizeTables(TablePlan("int8", {"wide": "fp32"}))
+    narrowing(lookups(zeros=np.zeros((4, 8), np.float32), wide=normal(4, 8)))
+    assert [each.error for each in narrowing.log.stored] == [0, None]
+
+
 def test_the_residual_makes_fp16_a_hundred_times_truer():
     table = normal(40, 19)
     fp16, both = (np.abs(round_trip(table, format)[0] - table).max() for format in ("fp16", "fp16+int8"))

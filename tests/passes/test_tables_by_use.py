@@ -72,6 +72,7 @@ def test_hot_rows_are_wide_and_unseen_rows_still_work():
     table, counts = normal(3001, 37), skewed(3001)
     model, narrowing = narrow({"t": table}, {"t": counts})
     errors = np.square(decoded(model, {"t": table})["t"] - table).mean(1) / table.var()
+    assert narrowing.log.stored[0].error == pytest.approx(np.sqrt(errors.mean()), rel=0.05)
     assert errors[np.argsort(-counts)[:10]].max() < 1e-4
     assert 0.03 < errors[counts == 0].mean() < 0.13
     assert np.average(errors, weights=counts) < 0.1 * errors[counts == 0].mean()
