@@ -20,6 +20,10 @@ MOST_CHARACTERS_A_TOKEN = 256
 """A text with more than this for each token of the context is refused without being tokenized."""
 
 
+class TooLong(InputError):
+    """A prompt does not fit the context or the pool."""
+
+
 class Prompts:
     def __init__(self, record: DecoderRecord, tokenizer: Tokenizer | None) -> None:
         self._record = record
@@ -63,7 +67,7 @@ class Prompts:
         if self._tokenizer is None:
             raise InputError(f"{name} is text, and this model has no tokenizer. Give token ids")
         if len(text) > MOST_CHARACTERS_A_TOKEN * self._record.context:
-            raise InputError(
+            raise TooLong(
                 f"{name} has {len(text):,} characters, far more than the context of {self._record.context} tokens "
                 "can hold. Shorten it"
             )
@@ -73,11 +77,11 @@ class Prompts:
         record = self._record
         if count > record.context:
             since = f", since {record.context_reason}" if record.context_reason else ""
-            raise InputError(
+            raise TooLong(
                 f"{name} has {count} tokens, and the context holds {record.context}{since}. Shorten it"
             )
         if record.pool and count > record.longest:
-            raise InputError(
+            raise TooLong(
                 f"{name} has {count} tokens, and the KV pool holds {record.longest} ({record.pool.blocks} blocks of "
                 f"{record.pool.block_size}). Shorten it, or compile with more `memory` or `blocks` under `page_kv`"
             )
