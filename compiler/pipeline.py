@@ -34,6 +34,7 @@ from tensorsmith.compiler.placing import place, read_log
 from tensorsmith.compiler.ranges import with_ranges
 from tensorsmith.compiler.ranges.axes import with_room
 from tensorsmith.compiler.recipe import RecipeFile, load_recipe
+from tensorsmith.compiler.report.census import weight_sizes
 from tensorsmith.compiler.report.page import render_report
 from tensorsmith.compiler.splitting import split_model
 from tensorsmith.compiler.stages import History, choose_paging, choose_passes
@@ -212,6 +213,7 @@ def _manifest(
             "framework": source.framework,
             "hashes": source.hashes,
             "weight_bytes": weight_bytes(history.exported),
+            "weights": weight_sizes(history.last_lossless, from_onnx=file.recipe.model.onnx is not None),
             "has_experts": any(map(experts.matches, history.last_lossless.graph)),
         }
         | (switching.provenance() if switching else {}),

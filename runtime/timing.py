@@ -20,6 +20,7 @@ SETTLE_SECONDS = 0.01
 SETTLE_TRIES = 50
 MOST_BATCHES = 32
 BATCH_BYTES = 32 << 20
+PERCENTILES = (0, 5, 10, 25, 50, 75, 90, 95, 99, 100)
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Latency:
     p99_interval_ms: tuple[float, float]
     """The two runs between which the true p99 lies with about 95% confidence, given enough runs."""
     rows_per_second: float
+    percentiles_ms: dict[str, float]
 
 
 def timing_batches(signature: Signature, sizes: dict[str, int] | None = None) -> list[Batch]:
@@ -64,13 +66,12 @@ def measure(
 
 def summarise(milliseconds: Sequence[float], rows: int) -> Latency:
     times = np.sort(milliseconds)
-    p50, p95, p99 = np.percentile(times, [50, 95, 99]).tolist()
+    at = dict(zip(map(str, PERCENTILES), np.percentile(times, PERCENTILES).tolist(), strict=True))
     margin = 1.96 * np.sqrt(0.99 * 0.01 / len(times))
     low = np.quantile(times, 0.99 - margin, method="lower")
     high = np.quantile(times, min(1.0, 0.99 + margin), method="higher")
-    return Latency(
-        len(times), rows, p50, p95, p99, (float(low), float(high)), 1000 * rows / float(times.mean())
-    )
+    speed = 1000 * rows / float(times.mean())
+    return Latency(len(times), rows, at["50"], at["95"], at["99"], (float(low), float(high)), speed, at)
 
 
 def let_threads_settle() -> None:

@@ -243,18 +243,21 @@ def declined(manifest: Manifest) -> Table:
     return Table("Declined", ["Pass", "Rewrite", "Where", "Why"], rows)
 
 
-def precisions(manifest: Manifest) -> Table:
+def latencies(manifest: Manifest, validation: Record) -> Record:
+    """By label, as the compile measured them side by side. A target that it could not run has a later one."""
+    first, later = _first_and_later(validation)
+    found = {manifest.source["framework"]: validation.get("source_latency")}
+    for name, record in first.items():
+        found[name] = record["latency"] or later.get(name, record)["latency"]
+    return {label: latency for label, latency in found.items() if latency}
+
+
+def percentiles(latencies: Record) -> Table:
     rows = [
-        [
-            entry["name"],
-            entry["precision"],
-            format_bytes(entry["bytes_before"]),
-            format_bytes(entry["bytes_after"]),
-        ]
-        for log in manifest.passes
-        for entry in log["stored"]
+        [label, *(format_ms(latency[f"p{rank}_ms"]) for rank in (50, 95, 99)), f"{latency['runs']:,}"]
+        for label, latency in latencies.items()
     ]
-    return Table("Layers and tables", ["Name", "Precision", "Before", "After"], rows)
+    return Table("Latency", ["", "p50", "p95", "p99", "Runs"], rows)
 
 
 def remarks(manifest: Manifest, validation: Record) -> list[str]:

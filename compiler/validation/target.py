@@ -143,9 +143,19 @@ def describe_machine(engine: Engine) -> dict[str, Any]:
         "threads": engine.threads,
         "vector_path": stats["vector_path"],
         "onnxruntime": onnxruntime.__version__,
+        **({"ranks": _seats(stats["ranks"])} if "ranks" in stats else {}),
         **{
             key: value
             for key, value in stats.items()
             if key.startswith(DEVICE_FACTS) and isinstance(value, str)
         },
     }
+
+
+def _seats(ranks: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Hosts are numbered, since an artifact travels and their names should not."""
+    hosts = list(dict.fromkeys(rank["host"] for rank in ranks))
+    return [
+        {"host": hosts.index(rank["host"]), "nodes": rank["numa"]["nodes"], "cpus": rank["numa"]["cpus"]}
+        for rank in ranks
+    ]

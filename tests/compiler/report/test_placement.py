@@ -8,9 +8,10 @@ import pytest
 
 import tensorsmith
 from tensorsmith.artifact.manifest import read_manifest
+from tensorsmith.compiler.report.charts.frame import BOTTOM, LEFT, RIGHT, TOP
+from tensorsmith.compiler.report.charts.hit_rates import hit_rate_plot
 from tensorsmith.compiler.report.page import render_report
 from tensorsmith.compiler.report.placement import percent, table_storage
-from tensorsmith.compiler.report.plot import BOTTOM, LEFT, RIGHT, TOP, hit_rate_plot
 from tensorsmith.dialect import DOMAIN
 from tensorsmith.errors import GateError, RecipeError
 from tests.graphs import Sketch
@@ -46,7 +47,7 @@ def test_the_report_shows_the_placement_the_formats_and_the_budget(tmp_path):
     page, manifest = (out / "report.html").read_text(), read_manifest(out)
     assert "<i>" not in page
     assert "&lt;i&gt;films &amp; co" in page
-    (plot,) = re.findall("<svg.*?</svg>", page)
+    _, plot = re.findall("<svg.*?</svg>", page)
     assert "Budget: 128" in ElementTree.fromstring(plot).get("aria-label")
 
     placed, formats = table_storage(manifest)
@@ -56,7 +57,7 @@ def test_the_report_shows_the_placement_the_formats_and_the_budget(tmp_path):
     assert float(formats.rows[0][4][:-1]) > 10 * float(formats.rows[0][3][:-1])
 
     unlogged = [log | {"curve": []} for log in manifest.passes]
-    assert b"<svg" not in render_report(
+    assert b"Hit rate against" not in render_report(
         replace(manifest, passes=unlogged), read_json(out / "validation.json")
     )
 
