@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
@@ -13,6 +14,7 @@ from tensorsmith.passes import naming
 from tensorsmith.passes.base import LossyPass, PassLog, Stored
 from tensorsmith.passes.quantize import notes
 from tensorsmith.passes.quantize.choices import Choice, choose
+from tensorsmith.passes.quantize.decoding import weight_error
 from tensorsmith.passes.quantize.encoding import Encoded, encode
 from tensorsmith.passes.quantize.layers import Layer, find_layers
 from tensorsmith.passes.quantize.plan import WeightPlan
@@ -80,7 +82,7 @@ class Quantize(LossyPass):
             if layer.key not in self._encoded:
                 self._encoded[layer.key] = encode(layer.matrix, choice)
             encoded = self._encoded[layer.key]
-            self._count(layer, choice, encoded.nbytes)
+            self._count(layer, choice, encoded.nbytes, weight_error(layer.matrix, choice, encoded))
             self.log.applied[f"{choice.format} {layer.kind}"] += 1
             if encoded.input_scale is not None:
                 self.log.applied["smoothed layers"] += 1
@@ -97,10 +99,13 @@ class Quantize(LossyPass):
         notes.describe_targets(self.log, self.plan, done)
         notes.decline_the_rest(self.log, self.plan, model, {layer.weight for layer, _ in chosen})
 
-    def _count(self, layer: Layer, choice: Choice, after: int) -> None:
+    def _count(self, layer: Layer, choice: Choice, after: int, error: float | None = None) -> None:
         """A mixture's two stacks have one name, and make one entry."""
         before, stored = tensor_of(layer.weight).nbytes, self.log.stored
         if stored and (stored[-1].name, stored[-1].precision) == (layer.name, choice.format):
             last = stored.pop()
+            if error is not None and last.error is not None:
+                squares = before * error**2 + last.bytes_before * last.error**2
+                error = math.sqrt(squares / (before + last.bytes_before))
             before, after = before + last.bytes_before, after + last.bytes_after
-        stored.append(Stored(layer.name, choice.format, before, after))
+        stored.append(Stored(layer.name, choice.format, before, after, error))

@@ -12,6 +12,7 @@ from tensorsmith.dialect.experts import Experts, Gating
 from tensorsmith.graph.builder import tensor_of
 from tensorsmith.graph.tensors import concatenate_rows, dims, read_rows, slice_rows
 from tensorsmith.passes.quantize.choices import Choice
+from tensorsmith.passes.quantize.decoding import decode_rows
 from tensorsmith.passes.quantize.encoding import Encoded, encode, gather_for
 from tensorsmith.passes.quantize.statistics import Seen
 from tensorsmith.signature import Array
@@ -45,10 +46,8 @@ def encode_down(
     def hidden(expert: int) -> Iterator[Seen]:
         span = 2 * mixture.hidden * expert, 2 * mixture.hidden * (expert + 1)
         exact = narrow = read_rows(tensor_of(mixture.gate_up.weight), *span)
-        if gate_up is not None and (scales := gate_up[1].scales) is not None:
-            stored, input_scale = read_rows(gate_up[1].weight, *span), gate_up[1].input_scale
-            narrow = gate_up[0].grid.restore(stored, read_rows(scales, *span), mixture.features)
-            narrow *= 1 if input_scale is None else read_rows(input_scale, expert, expert + 1)
+        if gate_up is not None:
+            narrow = decode_rows(*gate_up, mixture.features, *span)
         for seen in _tokens(expert, batches()):
             wanted = None if seen.exact_x is None else _gate(seen.exact_x @ exact.T, mixture.activation)
             yield Seen(_gate(seen.x @ narrow.T, mixture.activation), wanted, shares=seen.shares)

@@ -8,7 +8,7 @@ from tensorsmith.dialect.standard import lower
 from tensorsmith.graph.files import weight_bytes
 from tensorsmith.passes.quantize.plan import WeightPlan
 from tests.graphs import Sketch, run_standard
-from tests.narrowing import error, narrow
+from tests.narrowing import correlated, error, narrow
 from tests.onnx_files import normal
 
 
@@ -141,3 +141,15 @@ def test_rotary_frequencies_are_no_layer():
 def test_the_standard_definition_adds_no_weights_of_its_own():
     model, _ = quantize(layers(a=normal(3, 4001)), "int4")
     assert weight_bytes(lower(model)) < weight_bytes(model) + 200
+
+
+@pytest.mark.parametrize("format", ["fp16", "int8", "fp8", "int4"])
+@pytest.mark.parametrize("outputs", [45, 700])
+def test_the_log_has_each_layers_weight_error(tmp_path, format, outputs):
+    weight, eye = normal(outputs, 150), np.eye(150, dtype=np.float32)
+    options = {"batches": [{"x": correlated(64, 150)}], "scratch": tmp_path} if format == "int4" else {}
+    model, narrowing = narrow(layers(a=weight, b=normal(3, 150)), format, "float", skip=["b"], **options)
+    decoded = run_standard(model, {"x": eye})["a"].T
+    narrowed, skipped = narrowing.log.stored
+    assert narrowed.error == pytest.approx(error(decoded, weight), rel=0.05)
+    assert skipped.error is None
