@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from tensorsmith.errors import RecipeError
 from tensorsmith.serving.config.sections import Config
+from tensorsmith.serving.config.traffic import idle_keys
 from tensorsmith.settings import values
 from tensorsmith.settings.document import Key
 from tensorsmith.settings.explaining import explain
@@ -82,16 +83,4 @@ class ConfigFile:
                 f"admin.folder is {folder}, which is not a folder. Create it, or correct the path",
                 key=("admin", "folder"),
             )
-        for place, rule in enumerate(self.config.workers):
-            if rule.max_rows is not None and rule.max_rows < rule.min_rows:
-                message = (
-                    f"workers[{place}] has a max_rows below its min_rows, so it matches nothing. Swap the two"
-                )
-                yield RecipeError(message, key=("workers", place, "max_rows"))
-        cache = self.config.cache
-        for level in ("features", "results") if cache and cache.url else ():
-            if (section := getattr(cache, level)) and "memory" in section.model_fields_set:
-                message = (
-                    f"cache.{level}.memory cannot bound the store at cache.url. Set its maxmemory instead"
-                )
-                yield RecipeError(message, key=("cache", level, "memory"))
+        yield from idle_keys(self.config)
