@@ -13,6 +13,7 @@ from tensorsmith.dialect.table_formats import TableFormat
 from tensorsmith.dialect.weight_formats import WeightFormat
 from tensorsmith.gpu import GPU_TARGETS, Compute
 from tensorsmith.settings import values
+from tensorsmith.settings.kinds import Bytes, Count, Fraction, Size, Switch, Text
 from tensorsmith.settings.section import Section
 
 TargetName = Literal["cpu", "onnx", "cuda", "tensorrt"]
@@ -32,15 +33,9 @@ MOST_RANKS = 1024
 SPARE_SLOTS = 8
 """A router's heads are always resident. By default at least this many other adapters fit beside them."""
 
-_Text = Annotated[str, BeforeValidator(values.text)]
-_Switch = Annotated[bool, BeforeValidator(values.switch)]
-_Size = Annotated[int, Field(ge=0), BeforeValidator(values.whole_number)]
-_Count = Annotated[int, Field(ge=1), BeforeValidator(values.whole_number)]
 _Ranks = Annotated[int, Field(ge=1, le=MOST_RANKS), BeforeValidator(values.whole_number)]
-_Bytes = Annotated[int, Field(ge=1), BeforeValidator(values.byte_size, json_schema_input_type=int | str)]
 _Distance = Annotated[float, Field(ge=0), BeforeValidator(values.number)]
 _Duration = Annotated[float, Field(gt=0), BeforeValidator(values.number)]
-_Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(values.number)]
 _Dimension = Annotated[Annotated[int, Field(ge=1)] | str, BeforeValidator(names.dimension)]
 _TableFormat = Annotated[TableFormat, values.choice(TableFormat)]
 _Mapping = BeforeValidator(values.mapping)
@@ -49,13 +44,13 @@ _Mapping = BeforeValidator(values.mapping)
 class ModelSection(Section):
     """The model to compile: exactly one of torch, hf and onnx."""
 
-    torch: _Text | None = None
+    torch: Text | None = None
     """FILE.py:FUNCTION, a function without arguments that returns an nn.Module."""
-    weights: _Text | None = None
+    weights: Text | None = None
     """A state dict for the torch model: .safetensors, .pt or .bin."""
-    hf: _Text | None = None
+    hf: Text | None = None
     """A Hugging Face hub id or folder. The task comes from its config."""
-    onnx: _Text | None = None
+    onnx: Text | None = None
     """An .onnx file."""
 
 
@@ -71,37 +66,37 @@ class InputSection(Section):
 class AxisSection(Section):
     """The sizes at which a named axis is validated and timed."""
 
-    min: _Size | None = None
+    min: Size | None = None
     """The smallest size."""
-    opt: _Count | None = None
+    opt: Count | None = None
     """The usual size, at which latency is measured."""
-    max: _Count | None = None
+    max: Count | None = None
     """The largest size."""
 
 
 class DataSection(Section):
     """Real inputs: an .npz or a folder of them; text files or a folder of pictures for Hugging Face models."""
 
-    calibration: _Text | None = None
+    calibration: Text | None = None
     """The data that quantization learns from. With generated, a decoder writes its own text."""
-    validation: _Text | None = None
+    validation: Text | None = None
     """The data that the gates are measured on. Without it, inputs are synthetic."""
-    samples: _Count | None = None
+    samples: Count | None = None
     """The most rows to take from each. Larger data is sampled with a fixed seed."""
 
 
 class RouterSection(Section):
     """A module that chooses each row's adapter, compiled into the same graph."""
 
-    torch: _Text
+    torch: Text
     """FILE.py:FUNCTION. Its module takes any of the model's inputs, and gives a logit for each adapter in lora."""
-    weights: _Text | None = None
+    weights: Text | None = None
     """A state dict for the router: .safetensors, .pt or .bin."""
     temperature: Annotated[float, Field(gt=0), BeforeValidator(values.number)] = 1.0
     """The logits are divided by this before the softmax."""
-    top_k: _Count = 1
+    top_k: Count = 1
     """How many adapters a row mixes."""
-    fallback: _Text | None = None
+    fallback: Text | None = None
     """The adapter for a row whose scores are not finite. By default the base model."""
 
 
@@ -110,11 +105,11 @@ class AdaptersSection(Section):
 
     mode: Annotated[AdapterMode, values.choice(AdapterMode)] = "switch"
     """With switch, each row picks its own at run time. With merge, one adapter is folded into the weights."""
-    lora: Annotated[dict[str, _Text], _Mapping] = {}
+    lora: Annotated[dict[str, Text], _Mapping] = {}
     """The PEFT folder or hub id for each name."""
     max_rank: Annotated[int, Field(ge=1, le=1024), BeforeValidator(values.whole_number)] = 64
     """The highest rank that an adapter may have."""
-    layers: Annotated[list[_Text], BeforeValidator(values.names, json_schema_input_type=list[str] | str)] = []
+    layers: Annotated[list[Text], BeforeValidator(values.names, json_schema_input_type=list[str] | str)] = []
     """Names or globs of the linear layers that may take an adapter. By default all of them."""
     resident: Annotated[int, Field(ge=1, le=MOST_RESIDENT), BeforeValidator(values.whole_number)] = 32
     """How many adapters are in memory at once. The least recently used makes room."""
@@ -145,7 +140,7 @@ class QuantizeSection(Section):
     """How many weights share a scale. By default 32 for int4, 128 for int8, and a row for fp8 or a GPU's int8."""
     method: Annotated[Method, values.choice(Method)] | None = None
     """How weights are rounded. By default the best method that the data at hand allows."""
-    skip: Annotated[list[_Text], BeforeValidator(values.names, json_schema_input_type=list[str] | str)] = []
+    skip: Annotated[list[Text], BeforeValidator(values.names, json_schema_input_type=list[str] | str)] = []
     """Names or globs of layers to leave as they are."""
     layers: Annotated[dict[str, Annotated[WeightFormat, values.choice(WeightFormat)]], _Mapping] = {}
     """Another precision for the layers that a name or glob matches."""
@@ -172,9 +167,9 @@ class QuantizeTablesSection(Section):
 class PlaceTablesSection(Section):
     """Lays out embedding tables by their use, and bounds their memory. It needs access_log, memory or both."""
 
-    access_log: _Text | None = None
+    access_log: Text | None = None
     """Real inputs, oldest first, in any form that data takes. All of it is counted."""
-    memory: _Bytes | None = None
+    memory: Bytes | None = None
     """The most that tables add to each process, such as 256MiB. Other rows are read from the file."""
     layout: Annotated[TableLayout, values.choice(TableLayout)] = "auto"
     """How rows in memory are held. With auto, wide rows are interleaved where that measures clearly faster."""
@@ -187,9 +182,9 @@ class PageKvSection(Section):
     """Tokens in a block."""
     dtype: Annotated[CacheFormat, values.choice(CacheFormat)] | None = None
     """How keys and values are stored. By default fp32 in a lossless recipe, and otherwise fp16."""
-    memory: _Bytes | None = None
+    memory: Bytes | None = None
     """The pool's size, such as 1GiB. It is touched only as it fills."""
-    blocks: _Count | None = None
+    blocks: Count | None = None
     """The pool's size in usable blocks, instead of memory."""
 
 
@@ -209,14 +204,14 @@ class SplitSection(Section):
 class PassesSection(Section):
     """The optimizations to apply. The compiler knows their order."""
 
-    fuse: _Switch = True
+    fuse: Switch = True
     """Folds constants and joins operators, without loss."""
-    skip_padding: _Switch = True
+    skip_padding: Switch = True
     """Computes nothing on an encoder's padding, where no output reads it."""
-    skip_unread: _Switch = True
+    skip_unread: Switch = True
     """Computes only the rows that an output reads, as a classifier's last layer needs one token."""
     share_inputs: Annotated[
-        list[_Text], BeforeValidator(values.names, json_schema_input_type=list[str] | str)
+        list[Text], BeforeValidator(values.names, json_schema_input_type=list[str] | str)
     ] = []
     """The inputs that are the same for a whole batch of candidates. What follows from them is computed once."""
     quantize: Annotated[
@@ -249,10 +244,10 @@ class TargetSection(Section):
     compute: Annotated[Compute, values.choice(Compute)] | None = None
     """The float type that the engine computes in. By default fp16 on GPUs. cpu and onnx take fp32 only."""
     gpus: Annotated[
-        list[_Text] | None, BeforeValidator(values.names, json_schema_input_type=list[str] | str | None)
+        list[Text] | None, BeforeValidator(values.names, json_schema_input_type=list[str] | str | None)
     ] = None
     """For tensorrt, the architectures to build for, such as sm89. By default the GPU that is present."""
-    workspace: _Bytes | None = None
+    workspace: Bytes | None = None
     """For tensorrt, the most scratch memory that an engine may use, such as 4GiB."""
 
 
@@ -261,11 +256,11 @@ class GatesSection(Section):
 
     max_abs_error: _Distance | None = None
     """The largest difference in any element of any output."""
-    min_cosine: _Fraction | None = None
+    min_cosine: Fraction | None = None
     """The lowest cosine similarity, taken over each whole output."""
     max_kl: _Distance | None = None
     """The highest mean KL divergence for a row or token."""
-    min_top1_agreement: _Fraction | None = None
+    min_top1_agreement: Fraction | None = None
     """The lowest share of rows whose best class is the source's."""
     max_metric_drop: _Distance | None = None
     """The most that metric may worsen, as an absolute difference."""
@@ -273,9 +268,9 @@ class GatesSection(Section):
     """The highest p99 latency at the opt shapes, in milliseconds."""
     metric: Annotated[Metric, values.choice(Metric)] | None = None
     """What to measure on the validation data: accuracy or auc against its labels, or perplexity on its text."""
-    output: _Text | None = None
+    output: Text | None = None
     """The output that KL, top-1 agreement and the metric read."""
-    keep_sample: _Switch = True
+    keep_sample: Switch = True
     """Whether the artifact keeps a few inputs and source outputs. Turn it off for private data."""
 
 

@@ -7,21 +7,9 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
 from tensorsmith.runtime.numa.demands import MOST_REPLICAS, Replicas
-from tensorsmith.serving.config.types import (
-    Bytes,
-    Count,
-    Fraction,
-    Names,
-    Optional,
-    Pause,
-    Percent,
-    Seconds,
-    Size,
-    Switch,
-    Target,
-    Text,
-)
+from tensorsmith.serving.config.types import Names, Optional, Pause, Percent, Seconds, Target
 from tensorsmith.settings import values
+from tensorsmith.settings.kinds import Bytes, Count, Fraction, Size, Switch, Text
 from tensorsmith.settings.section import Section
 
 

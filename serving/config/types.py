@@ -1,4 +1,4 @@
-"""The kinds of value that `serve.yaml` takes."""
+"""The kinds of value that only `serve.yaml` takes."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Annotated
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from tensorsmith.settings import values
+from tensorsmith.settings.kinds import Text
 
 
 def _not_empty(names: list[str]) -> list[str]:
@@ -20,14 +21,8 @@ def _percent(value: object) -> float:
 
 
 Optional = BeforeValidator(values.optional_section)
-Text = Annotated[str, BeforeValidator(values.text)]
 Target = Annotated[str, BeforeValidator(lambda value: values.text(value).lower())]
 Names = Annotated[list[Text], BeforeValidator(values.names), AfterValidator(_not_empty)]
-Switch = Annotated[bool, BeforeValidator(values.switch)]
-Size = Annotated[int, Field(ge=0), BeforeValidator(values.whole_number)]
-Count = Annotated[int, Field(ge=1), BeforeValidator(values.whole_number)]
-Bytes = Annotated[int, Field(ge=1), BeforeValidator(values.byte_size)]
-Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(values.number)]
 Percent = Annotated[float, Field(ge=0, le=100), BeforeValidator(_percent)]
 Pause = Annotated[float, BeforeValidator(values.duration)]
 Seconds = Annotated[float, Field(gt=0), BeforeValidator(values.duration)]
