@@ -65,3 +65,11 @@ def compiled_decoder(tmp_path_factory, private_cache):
         "{name: tiny, model: {hf: model}, passes: {page_kv: {block_size: 8, blocks: 20}}, targets: [cpu, onnx]}"
     )
     return model, tensorsmith.compile(folder / "recipe.yaml", folder / "artifact")
+
+
+@pytest.fixture(scope="session")
+def routed_tower(tmp_path_factory, private_cache):
+    """An artifact, and the merged weights of each head. The largest of the first dense features picks the head."""
+    from tests.traffic import compile_routed
+
+    return compile_routed(tmp_path_factory.mktemp("routed"))

@@ -7,10 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 from safetensors.numpy import save_file
 
+import tensorsmith
 from tests.onnx_files import normal
-from tests.towers import tower_weights
+from tests.sources import write_model
+from tests.towers import tower_weights, write_tower
 
 MODEL = "/v2/models/tower"
+HEADS = ("a", "b", "spare")
 DATATYPES = {"int64": "INT64", "float32": "FP32"}
 
 
@@ -59,3 +62,13 @@ def save_head(folder, rank, scale=0.25):
     config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": ["head"]}
     (folder / "adapter_config.json").write_text(json.dumps(config))
     return weights | {"head": weights["head"] + up.astype(np.float64) @ down}
+
+
+def compile_routed(folder):
+    write_model(folder / "router", {}, "pass", "return dense[:, :3] * 2", arguments="dense")
+    weights = {name: save_head(folder / name, rank) for rank, name in enumerate(HEADS, 2)}
+    router = {"torch": "router/model.py:build", "fallback": "spare"}
+    recipe = write_tower(
+        folder, adapters={"lora": {name: name for name in HEADS}, "router": router}, targets=["cpu", "onnx"]
+    )
+    return tensorsmith.compile(recipe, folder / "artifact"), weights

@@ -2,31 +2,14 @@ import json
 from collections import Counter
 
 import numpy as np
-import pytest
 
-import tensorsmith
 from tests.servers import serve
-from tests.sources import write_model
-from tests.towers import tower_batch, tower_logits, write_tower
-from tests.traffic import MODEL, ask, on_loop, save_head, send, without
+from tests.towers import tower_batch, tower_logits
+from tests.traffic import HEADS, MODEL, ask, on_loop, save_head, send, without
 
-HEADS = ("a", "b", "spare")
 BATCH = tower_batch(6) | {"dense": np.eye(5, dtype=np.float32)[[0, 1, 2, 0, 1, 1]]}
 ROUTES = np.array([0, 1, 2, 0, 1, 1])
 FOR_A = {name: array[:1] for name, array in BATCH.items()}
-
-
-@pytest.fixture(scope="module")
-def routed(tmp_path_factory, private_cache):
-    """The artifact, and the merged weights of each head. The largest of the first dense features picks the head."""
-    folder = tmp_path_factory.mktemp("routed")
-    write_model(folder / "router", {}, "pass", "return dense[:, :3] * 2", arguments="dense")
-    weights = {name: save_head(folder / name, rank) for rank, name in enumerate(HEADS, 2)}
-    router = {"torch": "router/model.py:build", "fallback": "spare"}
-    recipe = write_tower(
-        folder, adapters={"lora": {name: name for name in HEADS}, "router": router}, targets=["cpu", "onnx"]
-    )
-    return tensorsmith.compile(recipe, folder / "artifact"), weights
 
 
 def check(told, batch, weights, heads):
@@ -35,8 +18,8 @@ def check(told, batch, weights, heads):
     assert told.outputs["adapter"].tolist() == list(heads)
 
 
-def test_a_missing_feature_takes_the_fallback_head(routed, tmp_path):
-    artifact, weights = routed
+def test_a_missing_feature_takes_the_fallback_head(routed_tower, tmp_path):
+    artifact, weights = routed_tower
     (tmp_path / "cold.json").write_text(json.dumps({"history": [3, 4]}))
     rules = [{"target": "onnx", "adapters": ["b"]}]
     with serve(artifact, {"cache": {"cold_start": tmp_path / "cold.json"}, "workers": rules}) as client:
@@ -53,8 +36,8 @@ def test_a_missing_feature_takes_the_fallback_head(routed, tmp_path):
         np.testing.assert_allclose(ask(client, BATCH, adapter="").logits, tower_logits(BATCH), atol=1e-5)
 
 
-def test_only_the_rows_of_a_broken_head_fall_back(routed, tmp_path):
-    artifact, weights = routed
+def test_only_the_rows_of_a_broken_head_fall_back(routed_tower, tmp_path):
+    artifact, weights = routed_tower
     save_head(tmp_path / "overflowing", 2, scale=1e25)
     with serve(
         artifact, {"circuit_breaker": {"recovery_timeout": "1h"}, "cache": {"results": True}}
@@ -79,8 +62,8 @@ def test_only_the_rows_of_a_broken_head_fall_back(routed, tmp_path):
         assert send(client, BATCH, adapter="nobody").status == 400
 
 
-def test_a_new_head_wins_its_segment_and_leaves_the_cache_true(routed, tmp_path):
-    artifact, weights = routed
+def test_a_new_head_wins_its_segment_and_leaves_the_cache_true(routed_tower, tmp_path):
+    artifact, weights = routed_tower
     weights = weights | {"new": save_head(tmp_path / "new", 5)}
     config = {"exploration": {"min_share": 0.15, "seed": 0}, "cache": {"results": True}}
     with serve(artifact, config) as client:
