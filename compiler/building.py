@@ -12,11 +12,11 @@ import onnx_ir as ir
 from tensorsmith.adapters import AdapterRecord
 from tensorsmith.artifact.manifest import HostRecord, TargetRecord
 from tensorsmith.compiler.cache import cache_folder
+from tensorsmith.compiler.placing import bytes_to_write
 from tensorsmith.compiler.recipe import Recipe
 from tensorsmith.decoder import DecoderRecord
 from tensorsmith.errors import RecipeError
 from tensorsmith.gpu import GPU_TARGETS, GpuRecord
-from tensorsmith.graph.files import weight_bytes
 from tensorsmith.passes.split import Split
 from tensorsmith.progress import Advance, Progress
 from tensorsmith.runtime.ranks.mpiexec import check_available
@@ -71,7 +71,7 @@ def build_targets(
     progress: Progress,
 ) -> dict[str, TargetRecord]:
     targets: dict[str, TargetRecord] = {}
-    total = sum(map(weight_bytes, split.shards if split else [model]))
+    total = sum(map(bytes_to_write, split.shards if split else [model]))
     for name in recipe.targets:
         with progress.stage(f"Build {name}", total) as advance:
             if split:

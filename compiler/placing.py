@@ -7,11 +7,17 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import onnx_ir as ir
 
+from tensorsmith.compiler import out_of_core
 from tensorsmith.compiler.data.access_log import AccessLog, Part, WindowLog, open_log
 from tensorsmith.compiler.data.loading import reading
 from tensorsmith.compiler.export.source import Source
 from tensorsmith.compiler.recipe import Recipe, RecipeFile
+from tensorsmith.dialect.table_formats import ROW_FORMATS, row_bytes
+from tensorsmith.dialect.table_order import tags_in_runs
 from tensorsmith.errors import DataError
+from tensorsmith.graph.builder import tensor_of
+from tensorsmith.graph.checking import prune
+from tensorsmith.graph.files import weight_bytes
 from tensorsmith.passes.place_tables import Ask, PlacementLog, Use, place_tables
 from tensorsmith.passes.place_tables.counting import BatchError, UseCounter, readers
 from tensorsmith.passes.place_tables.placing import check_placing, nothing_to_place
@@ -19,10 +25,15 @@ from tensorsmith.passes.split import Split
 from tensorsmith.progress import Progress
 from tensorsmith.runtime.tables.timing import time_layouts
 from tensorsmith.signature import Signature
+from tensorsmith.units import format_bytes
 
 ONNX_UNBOUNDED = (
     "The onnx target cannot bound memory: standard operators hold each table whole. place_tables.memory applies "
     "to the other targets"
+)
+NO_TABLE = (
+    "it is indexed, but is no embedding table, so its {} stay in memory, outside the budget. A table is a matrix "
+    "of floats that is looked up outside any loop, as by nn.Embedding"
 )
 
 
@@ -103,10 +114,13 @@ def place(
         processes = [[split.shards[n] for n in split.record.shards_of(rank).values()] for rank in ranks]
     else:
         model = model.clone()
+        prune(model)
         processes = [[model]]
     ask = _ask(recipe, logged)
     with progress.stage("Pass: place_tables"):
         log = place_tables(processes, ask)
+    for name, size in _other_gathered(model).items():
+        log.decline("placed table", name, NO_TABLE.format(format_bytes(size)))
     if ask.memory and "onnx" in recipe.targets:
         log.notes.append(ONNX_UNBOUNDED)
     for entry in log.declined:
@@ -114,6 +128,27 @@ def place(
     for note in log.notes:
         progress.note(note)
     return model, replace(log, notes=logged.notes + log.notes)
+
+
+def bytes_to_write(model: ir.Model) -> int:
+    """Its weights, without the padding that `by_use` rows have between passes."""
+    total = weight_bytes(model)
+    for table, (lookup, *_) in readers(model.graph).items():
+        if lookup.format == "by_use":
+            sizes = np.array([row_bytes(format, lookup.dim) for format in ROW_FORMATS])
+            tensor = tensor_of(table)
+            total += sum(int(sizes[tags].sum()) for tags in tags_in_runs(tensor)) - tensor.nbytes
+    return total
+
+
+def _other_gathered(model: ir.Model) -> dict[str, int]:
+    """The bytes of each large weight that a user would call a table, and that no lookup of ours reads."""
+    tables = readers(model.graph)
+    return {
+        str(value.name): tensor.nbytes
+        for value, tensor in out_of_core.gathered_weights(model).items()
+        if value.uses() and value not in tables and tensor.nbytes >= out_of_core.SMALLEST_BYTES
+    }
 
 
 def _ask(recipe: Recipe, logged: Logged) -> Ask:

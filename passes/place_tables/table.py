@@ -14,8 +14,8 @@ from tensorsmith.artifact.table_file.census import count_mixed
 from tensorsmith.dialect.embedding_bag import Lookup
 from tensorsmith.dialect.table_formats import ROW_FORMATS, TableFormat, row_bytes
 from tensorsmith.dialect.table_layout import Layout
+from tensorsmith.dialect.table_order import tags_in_runs
 from tensorsmith.graph.builder import tensor_of
-from tensorsmith.graph.tensors import chunks
 from tensorsmith.passes.place_tables.hits import HitModel
 from tensorsmith.passes.place_tables.use import Use
 from tensorsmith.signature import Array
@@ -65,7 +65,7 @@ class Table:
         self.ranks: dict[TableFormat, Array] = {lookup.format: np.arange(len(self.hottest))}
         """For each format, the places of its rows in `hottest`."""
         if lookup.format == "by_use":
-            tags = (chunk[:, 0] for chunk in chunks(tensor_of(lookup.table)))
+            tags = tags_in_runs(tensor_of(lookup.table))
             geometry, seen = count_mixed(tags, Layout(self.hottest), lookup.dim)
             self.formats = {format: count for format, count in geometry.rows.items() if count}
             self.ranks = {

@@ -5,7 +5,7 @@ Within a tag, the rows that a layout's order names come first. The others follow
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
@@ -40,6 +40,13 @@ def _read_tags(table: ir.TensorProtocol, start: int, stop: int) -> Array:
     step = max(1, CHUNK_ELEMENTS // dims(table)[1])
     runs = [read_rows(table, at, min(at + step, stop))[:, 0].copy() for at in range(start, stop, step)]
     return np.concatenate([np.empty(0, np.uint8), *runs])
+
+
+def tags_in_runs(table: ir.TensorProtocol) -> Iterator[Array]:
+    """Of all the rows of a `by_use` table, in the order of ids."""
+    table, count = table.source if isinstance(table, PlacedTensor) else table, dims(table)[0]
+    for start in range(0, count, CHUNK_ELEMENTS):
+        yield _read_tags(table, start, min(start + CHUNK_ELEMENTS, count))
 
 
 class Arrangement:

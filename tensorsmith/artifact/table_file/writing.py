@@ -35,7 +35,7 @@ class Run(NamedTuple):
 def write(
     table: ir.TensorProtocol, format: TableFormat, dim: int, name: str, path: Path, advance: Advance = ignore
 ) -> TableFileRecord:
-    """`advance` counts the bytes of `table`."""
+    """`advance` counts the bytes of the rows, without tags or padding."""
     layout = layout_or_plain(table)
     with ExitStack() as stack:
 
@@ -85,8 +85,7 @@ class Spool:
             tags = chunk[:, 0].copy()
             self._lengths.append(self._file.write(tags.data))
             for tag, size in enumerate(self._sizes):
-                self._file.write(chunk[tags == tag, 1 : 1 + size].tobytes())
-            advance(chunk.nbytes)
+                advance(self._file.write(chunk[tags == tag, 1 : 1 + size].tobytes()))
             yield tags
 
     def runs(self) -> Iterator[Run]:
