@@ -27,10 +27,12 @@ COUNTERS = {
     "generated_tokens": ("generated_tokens", "Tokens generated."),
     "preemptions": ("preemptions", "Sequences that gave their blocks up, to be computed again."),
     "cancellations": ("cancellations", "Sequences that were cancelled."),
+    "restarts": ("rank_restarts", "Times that a split's ranks were started again."),
     "adapter_evictions": ("adapter_evictions", "Adapters that gave their slot up."),
 }
 GAUGES = {
     "replicas": ("replicas", "Copies of the engine."),
+    "ranks_serving": ("ranks_serving", "1 while a split's ranks are up."),
     "running": ("sequences_running", "Sequences in the decoder's steps."),
     "waiting": ("sequences_waiting", "Sequences that wait for KV blocks."),
     "blocks_total": ("kv_blocks", "Blocks in the KV pool."),
@@ -78,6 +80,7 @@ class Figures(Collector):
         yield from _engine_figures(stats)
         yield from _table_figures(stats)
         yield _adapter_rows(stats, serving)
+        yield _rank_memory(stats)
         yield from _numa_figures(next(iter(stats.values()))["numa"])
 
 
@@ -118,6 +121,15 @@ def _adapter_rows(stats: Stats, serving: list[Release]) -> Metric:
             for name in dict.fromkeys([*heads, *heapq.nlargest(MOST_ADAPTERS, rows, rows.get)]):
                 family.add_metric([*labels, name, str(name in heads).lower()], rows.get(name, 0))
             family.add_metric([*labels, BASE, "false"], own["base_rows"])
+    return family
+
+
+def _rank_memory(stats: Stats) -> Metric:
+    """The process's own memory leaves its ranks out."""
+    family = _gauge("rank_peak_memory_bytes", "The most memory that each rank has held.", *ENGINE, "rank")
+    for labels, own in stats.items():
+        for rank in own.get("ranks", ()):
+            family.add_metric([*labels, str(rank["rank"])], rank["peak_memory_bytes"])
     return family
 
 

@@ -30,7 +30,8 @@ class JsonLines(logging.Formatter):
         line = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),
-            "event": record.getMessage().strip(),
+            # asyncio's messages show the arguments and results of whatever failed.
+            "event": "event loop fault" if record.name == "asyncio" else record.getMessage().strip(),
             **getattr(record, "fields", {}),
         }
         if record.exc_info and (error := record.exc_info[1]):

@@ -14,27 +14,7 @@ from prometheus_client import (
     disable_created_metrics,
 )
 
-SECONDS = (
-    1e-4,
-    2.5e-4,
-    5e-4,
-    1e-3,
-    2.5e-3,
-    5e-3,
-    0.01,
-    0.025,
-    0.05,
-    0.1,
-    0.25,
-    0.5,
-    1,
-    2.5,
-    5,
-    10,
-    30,
-    120,
-    600,
-)
+SECONDS = (*(step / 10**power for power in (4, 3, 2, 1, 0) for step in (1, 2.5, 5)), 10, 30, 120, 600)
 SIZES = tuple(2**power for power in range(13))
 NO_VERSION = ""
 """For a request that no artifact saw."""

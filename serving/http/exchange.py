@@ -44,6 +44,7 @@ class Exchange:
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         """By their names in lower case."""
         self._service, self._receive, self._send = service, receive, send
+        self._sends_body: bool = scope["method"] != "HEAD"
 
     async def read(self) -> bytes:
         """The whole body, unpacked. For one call only."""
@@ -68,6 +69,7 @@ class Exchange:
         self._entered = True
 
     async def reply(self, body: bytes, media: str = JSON, status: int = 200, headers: Headers = ()) -> None:
+        self.connection.wire.hold_next = self._sends_body
         await self._send(self._head(status, media, [(b"content-length", b"%d" % len(body)), *headers]))
         await self._send({"type": "http.response.body", "body": body})
         self.connection.task = None

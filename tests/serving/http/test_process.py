@@ -91,6 +91,8 @@ def test_a_split_artifact_is_served_and_its_ranks_end(tmp_path, launched):
         np.testing.assert_allclose(
             output_of(client.post(path, body_of(batch))), mixer.answer(batch), atol=2e-4
         )
+        assert client.metric("tensorsmith_ranks_serving") == 1
+        assert client.metric("tensorsmith_rank_peak_memory_bytes", rank="1") > 0
         family = descendants(client.process.pid)
         assert len(family) >= 2
         os.kill(next(each["pid"] for each in client.events() if "pid" in each), signal.SIGINT)

@@ -128,6 +128,20 @@ def test_pipelining_broken_http_and_endless_headers(folder):
             assert read_to_end(line).startswith(b"HTTP/1.1 431")
 
 
+def test_an_offer_of_http2_is_declined_and_its_request_answered(folder):
+    offer = HEAD.replace(b"host: x", b"connection: Upgrade, HTTP2-Settings\r\nupgrade: h2c")
+    with serve(folder) as client, client.connect() as line:
+        for first, second in ((offer + TEXT, b""), (offer, TEXT)):
+            line.sendall(first)
+            time.sleep(0.02)
+            line.sendall(second)
+            status, content = read_reply(line)
+            assert status == 200
+            np.testing.assert_allclose(content["outputs"][0]["data"], tower_logits(BATCH).ravel(), atol=1e-5)
+        line.sendall(b"CONNECT / HTTP/1.1\r\n\r\n")
+        assert read_reply(line)[0] in (400, 405)
+
+
 def test_logs_hold_nothing_of_a_request(folder, caplog):
     def fail(*arguments):
         raise ValueError("confidential")
@@ -137,10 +151,12 @@ def test_logs_hold_nothing_of_a_request(folder, caplog):
         check(client.post(INFER, BODY | {"id": "confidential", "parameters": {"user": "confidential"}}))
         client.post("/v2/models/confidential/infer?confidential", BODY)
         client.service.release().engine.run = fail
+        client.loop.call_soon_threadsafe(fail, "confidential")
         reply = client.post(INFER, BODY)
     assert reply.status == 500 and "ValueError" in reply.json()["error"]
     lines = [JsonLines().format(record) for record in caplog.records]
     assert [each["status"] for each in map(json.loads, lines) if "status" in each] == [200, 404, 500]
+    assert "event loop fault" in "".join(lines)
     assert "confidential" not in "".join(lines) + reply.json()["error"]
 
 
