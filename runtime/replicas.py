@@ -10,7 +10,7 @@ from contextlib import ExitStack, suppress
 from typing import Any, TypeVar, Unpack
 
 from tensorsmith.errors import TensorsmithError
-from tensorsmith.runtime.adapters import Choice
+from tensorsmith.runtime.adapters import Choice, Store
 from tensorsmith.runtime.adapters.store import refuse_any
 from tensorsmith.runtime.decoding import Completion, Stream
 from tensorsmith.runtime.decoding.arguments import for_each
@@ -110,6 +110,9 @@ class ReplicatedEngine(Engine):
         with self._lock:
             for replica in self._replicas:
                 replica.unload_adapter(name)
+
+    def _store_for(self, method: str) -> Store:
+        return self._replicas[0]._store_for(method)
 
     def stats(self) -> dict[str, Any]:
         """The replicas' counters added up, with each one's own under `by_replica`."""

@@ -40,7 +40,7 @@ class Batcher:
         *,
         never_blocks: bool,
     ) -> None:
-        """An engine that `never_blocks` waits for no other process and no device."""
+        """An engine that `never_blocks` only computes, so that its quick batches may run on the loop."""
         self._joiner, self._run, self._threads = joiner, run, threads
         self._free = lanes
         self._never_blocks = never_blocks

@@ -6,6 +6,7 @@ import asyncio
 import logging
 from collections.abc import Coroutine
 from contextlib import suppress
+from pathlib import Path
 
 from tensorsmith.artifact import MANIFEST
 from tensorsmith.artifact.manifest import Manifest, read_manifest
@@ -34,9 +35,7 @@ class Follower:
         self._spawn(watch(lambda: self._parts.cold_path, self._follow_cold_start))
         if self._file.config.watch:
             self._spawn(watch(lambda: releases.stable.folder / MANIFEST, self._follow_stable))
-            self._spawn(
-                watch(lambda: releases.canary and releases.canary.folder / MANIFEST, self._follow_canary)
-            )
+            self._spawn(watch(self._canary_manifest, self._follow_canary))
             self._spawn(watch(lambda: self._file.path, self._follow_config))
 
     def stop(self) -> None:
@@ -45,6 +44,9 @@ class Follower:
 
     def reload(self) -> None:
         self._spawn(self._reload())
+
+    def _canary_manifest(self) -> Path | None:
+        return canary.folder / MANIFEST if (canary := self._releases.canary) else None
 
     async def _reload(self) -> None:
         await self._follow_config()
@@ -91,7 +93,7 @@ class Follower:
             log("configuration needs a restart", logging.WARNING, keys=keys)
         if (rollout := config.canary) == self._applied:
             return True
-        folder, canary = rollout and file.resolve(rollout.artifact), self._releases.canary
+        folder, canary = file.resolve(rollout.artifact) if rollout else None, self._releases.canary
         with suppress(Exception):
             await self._releases.roll_out(rollout, None if canary and canary.folder == folder else folder)
             self._applied = rollout

@@ -30,7 +30,8 @@ async def watch(path: Callable[[], Path | None], changed: Callable[[], Awaitable
     rest, due = PERIOD, None
     while True:
         await asyncio.sleep(PERIOD)
-        if (found := (file := path()) and stamp(file)) != seen:
+        found = stamp(file) if (file := path()) else None
+        if found != seen:
             seen, rest, due = found, PERIOD, 0.0
         if found and due is not None and loop.time() >= due:
             rest = min(2 * rest, LONGEST_REST)

@@ -48,12 +48,10 @@ class Worker:
         self._joiner = Joiner(manifest.signature, routed=routed, most_rows=config.batching.max_rows)
         self._probe = self._warm_up()
         lanes = engine.stats()["replicas"]
-        local = lanes == 1 and engine.target not in GPU_TARGETS and not manifest.targets[engine.target].split
+        never_blocks = lanes == 1 and _never_blocks(manifest, engine.target)
         lanes *= DECODER_LANES if manifest.decoder else 1
         self._threads = ThreadPoolExecutor(lanes, "tensorsmith batch")
-        self.batcher = Batcher(
-            self._joiner, self._run, self._threads, lanes, never_blocks=local and not manifest.decoder
-        )
+        self.batcher = Batcher(self._joiner, self._run, self._threads, lanes, never_blocks=never_blocks)
 
     def admit(self, inputs: Batch, adapter: str | None) -> Request:
         limits = self._limits
@@ -133,3 +131,10 @@ class Worker:
             return batch
         self.engine.run(batch := synthetic_batch(self._manifest.signature, sizes, positive=True))
         return batch
+
+
+def _never_blocks(manifest: Manifest, target: str) -> bool:
+    """Whether a batch waits for no device, rank, disk or other caller."""
+    record = manifest.targets[target]
+    on_disk = any(table.pinned_rows < table.rows for table in record.table_files)
+    return not (target in GPU_TARGETS or record.split or on_disk or manifest.decoder)

@@ -24,7 +24,8 @@ from tensorsmith.serving.inference.tensors import Layout, layout_of
 from tensorsmith.signature import Array, Batch, TensorSpec
 
 JSON_LENGTH = "Inference-Header-Content-Length"
-KEYS = frozenset({"id", "model_name", "parameters", "inputs", "outputs"})
+PLAIN_KEYS = frozenset({"id", "inputs"})
+KEYS = PLAIN_KEYS | {"model_name", "parameters", "outputs"}
 INPUT_KEYS = frozenset({"name", "datatype", "shape", "parameters", "data"})
 MOST_LAYOUTS = 4096
 
@@ -81,14 +82,14 @@ class Reader:
         call = Call(
             self._read_inputs(request.get("inputs"), tail, b"true" in text or b"false" in text), deadline
         )
-        if len(request) == 1 and "inputs" in request:
+        call.id = read_text(request.get("id"), "id")
+        if request.keys() <= PLAIN_KEYS:
             return call, self._all
         read_object(request, "the request", KEYS)
         if (name := request.get("model_name")) not in (None, self._name):
             raise InputError(
                 f"model_name is {reprlib.repr(name)}, and the path says {self._name!r}. Leave it out"
             )
-        call.id = read_text(request.get("id"), "id")
         binary = read_parameters(request.get("parameters"), call, start)
         return call, read_outputs(request.get("outputs"), self._all, binary=binary)
 

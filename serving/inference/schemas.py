@@ -44,7 +44,7 @@ MODEL = record(
 def request_schema(
     name: str, signature: Signature, inputs: Collection[TensorSpec], adapters: Sequence[str]
 ) -> Schema:
-    parameters = {
+    parameters: dict[str, Schema] = {
         "adapter": {"enum": [*adapters, None]},
         "timeout": {"type": ["integer", "null"], "minimum": 0, "description": "In microseconds."},
         "binary_data_output": SWITCH,
@@ -54,7 +54,7 @@ def request_schema(
         "name": {"enum": [spec.name for spec in signature.outputs]},
         "parameters": _or_null(record({"binary_data": SWITCH}, ())),
     }
-    properties = {
+    properties: dict[str, Schema] = {
         "id": TEXT,
         "model_name": {"enum": [name, None]},
         "parameters": _or_null(record(parameters, ())),
@@ -92,7 +92,7 @@ def _input(spec: TensorSpec) -> Schema:
     nested = flat = list_of(_value(spec))
     for _ in spec.shape[1:]:
         nested = list_of(nested)
-    properties = {
+    properties: dict[str, Schema] = {
         "name": {"const": spec.name},
         "datatype": {"const": datatype_of(spec)},
         "shape": shape,

@@ -30,6 +30,7 @@ TYPES = {
     "float64": ("FP64", "d"),
 }
 """For every type that an engine takes or gives: the protocol's name, and `struct`'s."""
+JSON_KINDS: dict[str, set[type]] = {"b": {bool}, "f": {int, float}}
 MOST_ELEMENTS = 1 << 40
 MOST_EMPTY = 1 << 17
 """The other axes of a tensor with no elements, multiplied. They cost the client nothing, and the engine much."""
@@ -57,7 +58,7 @@ class Layout:
             except (struct.error, OverflowError):
                 pass
         values = self._flatten(data)
-        kinds = {"b": {bool}, "f": {int, float}}.get(self.dtype.kind, {int})
+        kinds = JSON_KINDS.get(self.dtype.kind, {int})
         if set(map(type, values)) <= kinds:
             try:
                 return np.ndarray(self.shape, self.dtype, self.pack(*values))
