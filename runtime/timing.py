@@ -38,9 +38,9 @@ class Latency:
 
 def timing_batches(signature: Signature, sizes: dict[str, int] | None = None) -> list[Batch]:
     """Many different batches, since repeating one would find all its table rows in the cache."""
-    first = synthetic_batch(signature, sizes)
+    first = synthetic_batch(signature, sizes, one_run=True)
     count = min(MOST_BATCHES, BATCH_BYTES // (1 + sum(array.nbytes for array in first.values())))
-    return [first, *(synthetic_batch(signature, sizes, seed) for seed in range(1, count))]
+    return [first, *(synthetic_batch(signature, sizes, seed, one_run=True) for seed in range(1, count))]
 
 
 def measure(

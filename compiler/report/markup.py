@@ -42,7 +42,11 @@ def sections(tables: Iterable[Table]) -> list[str]:
     """Those that have rows. A long one starts folded."""
     return [
         heading(table.title)
-        + (folded(f"{len(table.rows):,} rows", grid(table)) if len(table.rows) > MOST_OPEN_ROWS else grid(table))
+        + (
+            folded(f"{len(table.rows):,} rows", grid(table))
+            if len(table.rows) > MOST_OPEN_ROWS
+            else grid(table)
+        )
         for table in tables
         if table.rows
     ]

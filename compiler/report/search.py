@@ -29,7 +29,9 @@ def plans(log: Record) -> Table:
 
 def sensitivity(log: Record) -> Table:
     """The most sensitive come first."""
-    entries = sorted(log["sensitivity"], key=lambda each: -max(filter(None, each["errors"].values()), default=0))
+    entries = sorted(
+        log["sensitivity"], key=lambda each: -max(filter(None, each["errors"].values()), default=0)
+    )
     precisions = list(dict.fromkeys(name for each in entries for name in each["errors"]))
     rows = [
         [each["name"], each["chosen"], *(_figure(each["errors"].get(name)) for name in precisions)]

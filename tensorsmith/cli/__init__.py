@@ -13,6 +13,7 @@ from tensorsmith.cli import (
     artifacts,
     bench,
     building,
+    diffing,
     generating,
     options,
     planning,
@@ -42,6 +43,7 @@ def main() -> None:
         ("topology", topology.topology),
         ("build", building.build),
         ("plan", planning.plan),
+        ("diff", diffing.diff),
         ("serve", serving.serve),
         ("ship", shipping.ship),
     ):
