@@ -30,6 +30,7 @@ from tensorsmith.compiler.evidence import (
 from tensorsmith.compiler.export import open_source
 from tensorsmith.compiler.export.source import Source
 from tensorsmith.compiler.interface import describe, describe_decoder
+from tensorsmith.compiler.less_work import check_less_work, lessen, mark_shared
 from tensorsmith.compiler.placing import place, read_log
 from tensorsmith.compiler.ranges import with_ranges
 from tensorsmith.compiler.ranges.axes import with_room
@@ -111,6 +112,8 @@ def _compile(file: RecipeFile, staging: Staging, progress: Progress) -> Compiled
             signature = describe_decoder(decoder, source, recipe.axes)
         else:
             signature = describe(history.model, source, recipe.axes)
+        signature = mark_shared(recipe, signature)
+        check_less_work(recipe, history.model, signature)
         logged = read_log(file, history.model, source, signature, progress)
         switching = prepare_switching(
             file, adapters, source, signature, history, staging.artifact, opened, progress
@@ -143,11 +146,12 @@ def _compile(file: RecipeFile, staging: Staging, progress: Progress) -> Compiled
     orders, widened = with_room(orders, evidence.exam)
     split = split_model(history, evidence, decoder, logged.use, progress)
     model, placed = place(recipe, history.model, split, logged, progress)
-    targets = build_targets(recipe, model, split, orders, staging.artifact, progress)
+    lessened = lessen(recipe, model, signature)
+    targets = build_targets(recipe, lessened.models, split, orders, staging.artifact, progress)
     for file_name, content in source.text_files.items():
         (staging.artifact / file_name).write_bytes(content)
     manifest = _manifest(file, staging, source, history, evidence, decoder, switching, targets)
-    last_logs = [log.to_json() for log in (split.log if split else None, placed) if log]
+    last_logs = [log.to_json() for log in (split.log if split else None, placed, *lessened.logs) if log]
     manifest = replace(manifest, passes=[*manifest.passes, *last_logs])
     manifest = seal(staging.artifact, replace(manifest, notes=[*manifest.notes, *notes, *widened]))
 

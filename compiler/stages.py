@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,13 +11,15 @@ import onnx_ir as ir
 from tensorsmith.adapters import StoreFormat
 from tensorsmith.compiler.recipe import PageKvSection, Recipe
 from tensorsmith.decoder import DecoderRecord
+from tensorsmith.dialect import linear
 from tensorsmith.errors import RecipeError
 from tensorsmith.gpu import GPU_TARGETS
 from tensorsmith.graph import files
 from tensorsmith.graph.builder import tensor_of
 from tensorsmith.passes.adapt import Adapt
-from tensorsmith.passes.base import LossyPass, Pass
+from tensorsmith.passes.base import LossyPass, Pass, PassLog
 from tensorsmith.passes.fuse import Fuse
+from tensorsmith.passes.less_work import PADDING, UNREAD, ShareInputs, SkipTokens
 from tensorsmith.passes.page_kv import PageKV
 from tensorsmith.passes.place_tables import Use
 from tensorsmith.passes.quantize import Quantize
@@ -26,15 +28,22 @@ from tensorsmith.passes.quantize_tables import QuantizeTables, TablePlan
 from tensorsmith.passes.recognise import Recognise
 from tensorsmith.passes.route import Route
 from tensorsmith.progress import Progress
+from tensorsmith.signature import Signature
 
 NOTHING_TO_DO = {
     "fuse": "it found nothing to fold or join",
     "quantize": "the model has no float32 linear layer or convolution that it may narrow",
     "quantize_tables": "the model has no embedding table that it may narrow",
     "page_kv": "the model has no causal attention",
+    PADDING: "no linear layer has positions that a mask hides from all that follows",
+    UNREAD: "no linear layer is read at just some of its positions",
+    ShareInputs.name: "no table or layer depends on those inputs alone",
 }
 LATE_PASSES = (LossyPass, Adapt, Route, PageKV)
 """They round the graph, or give it inputs that the source does not have."""
+LESS_WORK = (ShareInputs.name, PADDING, UNREAD)
+FEWEST_WEIGHTS = 1 << 20
+"""Below this, finding a batch's tokens can take longer than it saves, so only a recipe that asks gets it."""
 
 
 def choose_passes(recipe: Recipe, use: Mapping[str, Use]) -> tuple[list[Pass], list[LossyPass]]:
@@ -85,6 +94,36 @@ def choose_paging(recipe: Recipe, decoder: DecoderRecord | None) -> PageKV | Non
     pool = asked or PageKvSection()
     format = pool.dtype or ("fp16" if _narrows(recipe) else "fp32")
     return PageKV(format, pool.block_size, blocks=pool.blocks, memory=pool.memory, context=decoder.context)
+
+
+def choose_less_work(
+    recipe: Recipe, model: ir.Model, signature: Signature, names: Collection[str]
+) -> list[Pass]:
+    """Those of `LESS_WORK` in `names`. They follow all others, and each target takes some or none."""
+    fewest = 0 if is_named(recipe, PADDING) or is_named(recipe, UNREAD) else FEWEST_WEIGHTS
+    layers = map(linear.read, filter(linear.matches, model.graph))
+    may_skip = any(node.op_type == "Attention" for node in model.graph) or fewest <= sum(
+        layer.in_features * layer.columns for layer in layers
+    )
+    tokens = SkipTokens(padding=PADDING in names, unread=UNREAD in names, fewest_weights=fewest)
+    passes = [
+        ShareInputs(signature) if ShareInputs.name in names else None,
+        tokens if may_skip and (tokens.padding or tokens.unread) else None,
+    ]
+    return [each for each in passes if each]
+
+
+def is_named(recipe: Recipe, name: str) -> bool:
+    """Whether the recipe itself turns the pass on."""
+    return name in recipe.passes.model_fields_set and bool(getattr(recipe.passes, name))
+
+
+def nothing_to_do(log: PassLog, cause: str | None = None) -> RecipeError:
+    reasons = "".join(f"; {entry.where}: {entry.reason}" for entry in log.declined[:3])
+    return RecipeError(
+        f"the pass {log.name} changes nothing: {cause or NOTHING_TO_DO[log.name] + reasons}. Remove it from the recipe",
+        key=("passes", log.name),
+    )
 
 
 def adapter_format(recipe: Recipe) -> StoreFormat:
@@ -140,11 +179,7 @@ class History:
         with progress.stage(f"Pass: {each.name}"):
             result = each(self.model)
         if not result.modified and each.name in self.recipe.passes.model_fields_set:
-            reasons = "".join(f"; {entry.where}: {entry.reason}" for entry in each.log.declined[:3])
-            raise RecipeError(
-                f"the pass {each.name} changes nothing: {NOTHING_TO_DO[each.name]}{reasons}. Remove it from the recipe",
-                key=("passes", each.name),
-            )
+            raise nothing_to_do(each.log)
         if isinstance(each, LossyPass):
             total = sum(tensor_of(value).nbytes for value in files.pending(result.model))
             with progress.stage(f"Encode the {each.unit}s", total) as advance:

@@ -10,12 +10,19 @@ from tensorsmith.signature import Array, Batch, Signature, TensorSpec
 
 
 def synthetic_batch(
-    signature: Signature, sizes: Mapping[str, int] | None = None, seed: int = 0, *, positive: bool = False
+    signature: Signature,
+    sizes: Mapping[str, int] | None = None,
+    seed: int = 0,
+    *,
+    positive: bool = False,
+    one_run: bool = False,
 ) -> Batch:
     """A batch with each axis at its `opt` size, or at the one in `sizes`.
 
     `positive` is for models that take a logarithm or divide by a count: no float, count or bag's length is then
     zero or less, and no id is 0, which often stands for padding.
+
+    In the `shared` inputs, about half of the rows repeat the row before them, or with `one_run` all do.
     """
     rng = np.random.default_rng(seed)
     lengths = {name: axis.opt for name, axis in signature.axes.items()} | dict(sizes or {})
@@ -34,7 +41,7 @@ def synthetic_batch(
     def shape(spec: TensorSpec) -> tuple[int, ...]:
         return tuple(lengths[axis] if isinstance(axis, str) else axis for axis in spec.shape)
 
-    return {
+    batch = {
         spec.name: np.asarray(
             _offsets(rng, spec, shape(spec)[0], shape(cuts[spec.name])[0], positive)
             if spec.name in cuts
@@ -43,6 +50,24 @@ def synthetic_batch(
         )
         for spec in signature.inputs
     }
+    if any(spec.shared for spec in signature.inputs) and (rows := signature.count_rows(batch)):
+        new = rng.random(rows) < (0 if one_run else 0.5)
+        _repeat_rows(signature, batch, np.maximum.accumulate(np.arange(rows) * new))
+    return batch
+
+
+def _repeat_rows(signature: Signature, batch: Batch, sources: Array) -> None:
+    """Bags get one length, so that the number of ids stays. The last takes those that are left over."""
+    rows = len(sources)
+    for spec in (spec for spec in signature.inputs if spec.shared):
+        array = batch[spec.name]
+        if spec.offsets is not None:
+            cuts, length = signature.input(spec.offsets), len(array) // rows
+            array[: rows * length] = array[: rows * length].reshape(rows, length)[sources].ravel()
+            edges = np.append(np.arange(rows) * length, len(array))
+            batch[cuts.name][:] = np.diff(edges) if cuts.lengths else edges[: rows + cuts.last_offset]
+        elif all(each.offsets != spec.name for each in signature.inputs):
+            batch[spec.name] = np.take(array, sources, spec.batch_axis)
 
 
 def _values(rng: np.random.Generator, spec: TensorSpec, shape: tuple[int, ...], positive: bool) -> Array:

@@ -50,6 +50,12 @@ class Ownership:
             return "its input folds the batch between two axes of unknown size"
         return None
 
+    def plain_axis(self, value: ir.Value) -> int | None:
+        """The axis that has one place for each row of the batch, in order, if there is one."""
+        if (rows := self._rows.get(value)) is None or rows.stride != 1 or rows.picks is not None:
+            return None
+        return rows.axis if self._layout(value)[1] == rows.count else None
+
     def describe(self, layer: ir.Node, slots: ir.Value) -> tuple[int | None, ir.Value | None]:
         """The `axis` and `owners` for a `Linear` with no obstacle. `slots` has an entry for each row.
 

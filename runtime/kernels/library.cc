@@ -5,9 +5,11 @@
 #include "bag/operator.h"
 #include "collective/group.h"
 #include "collective/operator.h"
+#include "distinct/operator.h"
 #include "experts/operator.h"
 #include "linear/operator.h"
 #include "ort/operator.h"
+#include "packed/operator.h"
 #include "program/operator.h"
 #include "route/operator.h"
 #include "tables/checksum.h"
@@ -22,7 +24,8 @@ namespace {
 const ort::CustomOp kOperators[] = {
     ort::describe<attention::Operator>(),   ort::describe<bag::Operator>(),
     ort::describe<collective::AllGather>(), ort::describe<collective::AllReduce>(),
-    ort::describe<experts::Operator>(),     ort::describe<linear::Operator>(),
+    ort::describe<distinct::Operator>(),    ort::describe<experts::Operator>(),
+    ort::describe<linear::Operator>(),      ort::describe<packed::Operator>(),
     ort::describe<program::Operator>(),     ort::describe<route::Operator>(),
 };
 

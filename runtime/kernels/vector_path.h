@@ -16,6 +16,7 @@
 #include "bag/job.h"
 #include "buffer.h"
 #include "linear/job.h"
+#include "packed/job.h"
 
 namespace tensorsmith {
 
@@ -31,6 +32,7 @@ struct Kernels {
   void (*store_tokens)(const attention::Job&, const attention::Task&, float* turned);
   void (*attend)(const attention::Job&, const attention::Task&, float* scratch);
   void (*project_adapters)(const lora::Job&, int64_t first, int64_t last, int64_t count);
+  void (*attend_packed)(const packed::Job&, const packed::Task&, float* scratch);
 };
 
 // Each may be called only on a CPU that has its instructions.

@@ -8,7 +8,16 @@ from pathlib import Path
 import onnx_ir as ir
 
 from tensorsmith.artifact.manifest import TableRecord, TargetRecord
-from tensorsmith.dialect import collectives, embedding_bag, experts, linear, paged_attention, route
+from tensorsmith.dialect import (
+    collectives,
+    distinct_rows,
+    embedding_bag,
+    experts,
+    linear,
+    packed_attention,
+    paged_attention,
+    route,
+)
 from tensorsmith.dialect.standard import lower
 from tensorsmith.graph import files
 from tensorsmith.graph.tensors import FileTensor, dims
@@ -27,6 +36,8 @@ def build(model: ir.Model, folder: Path, advance: Advance) -> TargetRecord:
     graph = files.load(folder.parent / record.model).graph
     lookups = [lookup for node in graph if embedding_bag.matches(node) for lookup in embedding_bag.read(node)]
     checked = {value for lookup in lookups for value in (lookup.ids, lookup.offsets)}
+    for node in filter(distinct_rows.matches, graph):
+        checked.update(old for old, new in zip(node.inputs, node.outputs[1:], strict=True) if new in checked)
     tables = [
         TableRecord(str(table.name), tensor.dtype.numpy().name, list(dims(tensor)), tensor.offset)
         for table in dict.fromkeys(lookup.table for lookup in lookups)
@@ -45,6 +56,8 @@ def is_native(node: ir.Node) -> bool:
     return (
         embedding_bag.matches(node)
         or paged_attention.matches(node)
+        or packed_attention.matches(node)
+        or distinct_rows.matches(node)
         or (experts.matches(node) and "fp8" not in (each.format for each in experts.read(node).stacks))
         or route.matches(node)
         or collectives.matches(node)

@@ -1,4 +1,4 @@
-"""Joins each run of a decoder's native nodes into one `Program` node, which only this target has.
+"""Joins each run of a transformer's native nodes into one `Program` node, which only this target has.
 
 A decode step streams all the weights through the caches, so ONNX Runtime starts each node cold, on one thread.
 That is a third of the step. A program keeps the threads together, and idle ones fetch the next weights.
@@ -14,7 +14,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from tensorsmith.dialect import DOMAIN, collectives, linear, paged_attention
+from tensorsmith.dialect import DOMAIN, collectives, linear, packed_attention, paged_attention
 from tensorsmith.graph.builder import Builder, remove, replace, required
 
 OP_TYPE = "Program"
@@ -23,7 +23,7 @@ NORMS = ("RMSNormalization", "LayerNormalization")
 
 def join(model: ir.Model) -> None:
     """Changes a graph in which every dialect node is native."""
-    if not any(map(paged_attention.matches, model.graph)):
+    if not any(paged_attention.matches(node) or packed_attention.matches(node) for node in model.graph):
         return
     runs = [list(nodes) for joinable, nodes in itertools.groupby(model.graph, _is_joinable) if joinable]
     for nodes in runs:
@@ -34,7 +34,13 @@ def join(model: ir.Model) -> None:
 def _is_joinable(node: ir.Node) -> bool:
     # ONNX Runtime cannot infer the types of a program's outputs.
     typed = all(value.dtype is not None for value in node.outputs)
-    kinds = linear.matches, paged_attention.matches, collectives.matches, _is_plain_norm
+    kinds = (
+        linear.matches,
+        packed_attention.matches,
+        paged_attention.matches,
+        collectives.matches,
+        _is_plain_norm,
+    )
     return typed and any(matches(node) for matches in kinds)
 
 

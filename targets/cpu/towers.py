@@ -10,7 +10,16 @@ from typing import Any
 
 import onnx_ir as ir
 
-from tensorsmith.dialect import DOMAIN, causal_attention, collectives, linear, paged_attention, route
+from tensorsmith.dialect import (
+    DOMAIN,
+    causal_attention,
+    collectives,
+    distinct_rows,
+    linear,
+    packed_attention,
+    paged_attention,
+    route,
+)
 from tensorsmith.graph.builder import Builder, has_subgraph, operand, producer, remove, replace_node, required
 from tensorsmith.graph.checking import prune
 from tensorsmith.targets.cpu import adapted, programs
@@ -24,7 +33,7 @@ def suit(model: ir.Model) -> bool:
     """Whether it has small native layers, and no order among its nodes that must be kept."""
     if any(
         kind.matches(node)
-        for kind in (causal_attention, paged_attention, collectives)
+        for kind in (causal_attention, packed_attention, paged_attention, collectives)
         for node in model.graph
     ):
         return False
@@ -77,9 +86,15 @@ def _glue(node: ir.Node) -> tuple[str, list[ir.Value], dict[str, Any]] | None:
             return "Reshape", [x], {"shape": numbers}
         case "Squeeze" if numbers in ([1], [-1]) and x.shape.dims[1:] == (1,):
             return "Reshape", [x], {"shape": [-1]}
+        case "Gather" if second and _are_owners(second) and node.attributes.get_int("axis", 0) == 0:
+            return "Gather", [x, second], {}
         case "MatMul" if _turn_of(node):
             return "Interaction", [x], {}
     return None
+
+
+def _are_owners(value: ir.Value) -> bool:
+    return (node := value.producer()) is not None and distinct_rows.matches(node) and value is node.outputs[0]
 
 
 def _turn_of(node: ir.Node) -> ir.Node | None:

@@ -35,7 +35,7 @@ class Feed:
 
 
 def fresh_batches(signature: Signature, sizes: Mapping[str, int]) -> Iterator[Batch]:
-    return (synthetic_batch(signature, sizes, seed) for seed in itertools.count())
+    return (synthetic_batch(signature, sizes, seed, one_run=True) for seed in itertools.count())
 
 
 def data_batches(

@@ -239,17 +239,22 @@ def held_rows(
 
 
 def _bag_of_each_id(build: Builder, lookup: Lookup, flat: ir.Value) -> tuple[ir.Value, ir.Value]:
-    """The number of bags, and as a column each id's bag: the number of bags begun up to it, less one."""
+    """The number of bags, and as a column each id's bag."""
     starts = build.Cast(lookup.offsets, to=ir.DataType.INT64)
     if lookup.last_offset:
         starts = build.Slice(starts, build.ints(0), build.ints(-1))
+    return build.Shape(starts), _column(build, bag_of_each(build, starts, flat))
+
+
+def bag_of_each(build: Builder, starts: ir.Value, flat: ir.Value) -> ir.Value:
+    """For each element of `flat`, the number of bags begun up to it, less one."""
     count, bags, one = build.Shape(flat), build.Shape(starts), build.ints(1)
     none_begun = build.Expand(build.constant(0, np.int64), build.Add(count, one))
     begun = build.ScatterElements(
         none_begun, starts, build.Expand(build.constant(1, np.int64), bags), reduction="add"
     )
     running = build.Slice(build.CumSum(begun, build.constant(0, np.int64)), build.ints(0), count)
-    return bags, _column(build, build.Sub(running, one))
+    return build.Sub(running, one)
 
 
 def _column(build: Builder, values: ir.Value) -> ir.Value:

@@ -46,6 +46,8 @@ class TensorSpec:
     """True on an offsets input that ends with the number of ids, and so has one entry more than bags."""
     lengths: bool = False
     """True on an input that stands for offsets and holds each bag's length instead."""
+    shared: bool = False
+    """True on an input that the recipe expects to be the same for a batch of candidates. It need not be."""
 
     def rows_by_column(self, unknown: int) -> Array:
         """`column_rows`, shaped to broadcast against the input."""

@@ -73,6 +73,19 @@ void Reshape::run(const ort::Call& call) const {
   std::copy_n(x.as<float>(), x.size(), call.output(0, shape));
 }
 
+void Gather::run(const ort::Call& call) const {
+  const ort::Tensor x = floats(call, 0), rows = call.input(1);
+  if (rows.type != ort::Type::kInt64 || rows.shape.size() != 1) ort::refuse_node("a part needs a list of rows");
+  const int64_t width = x.shape[0] > 0 ? x.size() / x.shape[0] : 0;
+  ort::Shape shape = x.shape;
+  shape[0] = rows.shape[0];
+  float* y = call.output(0, shape);
+  for (const int64_t* row = rows.as<int64_t>(); row < rows.as<int64_t>() + shape[0]; ++row) {
+    if (*row < 0 || *row >= x.shape[0]) ort::refuse_node("a part was asked for a row that is not there");
+    y = std::copy_n(x.as<float>() + *row * width, width, y);
+  }
+}
+
 void Interaction::run(const ort::Call& call) const {
   const ort::Tensor x = floats(call, 0);
   if (x.shape.size() != 3) ort::refuse_node("an interaction needs three axes");

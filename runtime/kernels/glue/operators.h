@@ -28,6 +28,14 @@ class Reshape {
   int64_t width_ = 1;
 };
 
+// ONNX's Gather of whole rows, by a list of int64 that are not negative.
+class Gather {
+ public:
+  static constexpr const char* kName = "Gather";
+  explicit Gather(const ort::Node&) {}
+  void run(const ort::Call& call) const;
+};
+
 // Each row's vectors times one another: [rows, count, size] gives [rows, count, count].
 class Interaction {
  public:

@@ -19,7 +19,16 @@ struct TensorInfo;
 struct Value;
 
 enum class Code : int { kFail = 1, kInvalidArgument = 2, kInvalidGraph = 10 };
-enum class Type : int { kAny = 0, kFloat = 1, kUint8 = 2, kInt8 = 3, kInt32 = 6, kInt64 = 7, kHalf = 10 };
+enum class Type : int {
+  kAny = 0,
+  kFloat = 1,
+  kUint8 = 2,
+  kInt8 = 3,
+  kInt32 = 6,
+  kInt64 = 7,
+  kBool = 9,
+  kHalf = 10
+};
 enum class Presence : int { kRequired, kOptional, kVariadic };
 
 struct ApiBase {

@@ -9,6 +9,7 @@
 #include "linear/integers.h"
 #include "linear/rounding.h"
 #include "lora/kernel.h"
+#include "packed/kernel.h"
 
 namespace tensorsmith {
 namespace {
@@ -22,7 +23,8 @@ constexpr Kernels kKernels = {V::kLanes,
                               linear::multiply_integers<V>,
                               attention::store_tokens<V>,
                               attention::attend<V>,
-                              lora::project<V>};
+                              lora::project<V>,
+                              packed::attend<V>};
 
 }  // namespace
 }  // namespace tensorsmith

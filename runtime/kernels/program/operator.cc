@@ -8,6 +8,7 @@
 #include "glue/operators.h"
 #include "linear/operator.h"
 #include "norm/operator.h"
+#include "packed/operator.h"
 #include "program/team.h"
 #include "route/operator.h"
 
@@ -106,7 +107,8 @@ Operator::Operator(const ort::Node& node)
     const size_t kind = inner.choice(
         "op", {linear::Operator::kName, attention::Operator::kName, norm::Operator::kName,
                collective::AllReduce::kName, collective::AllGather::kName, route::Operator::kName,
-               glue::Concat::kName, glue::Reshape::kName, glue::Interaction::kName});
+               glue::Concat::kName, glue::Reshape::kName, glue::Interaction::kName, glue::Gather::kName,
+               packed::Operator::kName});
     if (kind == 0) part.weights = adopt<linear::Operator>(part, inner)->weights();
     if (kind == 1) adopt<attention::Operator>(part, inner);
     if (kind == 2) adopt<norm::Operator>(part, inner);
@@ -116,6 +118,8 @@ Operator::Operator(const ort::Node& node)
     if (kind == 6) adopt<glue::Concat>(part, inner);
     if (kind == 7) adopt<glue::Reshape>(part, inner);
     if (kind == 8) adopt<glue::Interaction>(part, inner);
+    if (kind == 9) adopt<glue::Gather>(part, inner);
+    if (kind == 10) adopt<packed::Operator>(part, inner);
     parts_.push_back(std::move(part));
   }
   for (size_t index = parts_.size(); index-- > 1;) {
