@@ -30,6 +30,8 @@ class Breakers(Collector):
         self._policy = Policy(**section.model_dump()) if section else NEVER
         self._releases = releases
         self._trips = metrics.counter("breaker_trips", "Times that a closed breaker opened.", "kind")
+        for kind in ("store", "artifact", "adapter"):
+            self._trips.labels(kind)
         self._artifacts: WeakKeyDictionary[Release, Breaker] = WeakKeyDictionary()
         self._adapters: WeakKeyDictionary[Release, dict[str, tuple[str, Breaker]]] = WeakKeyDictionary()
         self._store: Breaker | None = None

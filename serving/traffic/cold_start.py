@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
+import tokenize
 import zipfile
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,6 +23,17 @@ FORM = (
     '"v2", "inputs": {"history": [0, 0]}}, or save an .npz'
 )
 
+DAMAGE = (
+    ValueError,
+    RuntimeError,
+    EOFError,
+    SyntaxError,
+    zipfile.BadZipFile,
+    zlib.error,
+    tokenize.TokenError,
+)
+"""What reading bad JSON or a bad archive raises. Deep nesting and encryption are a `RuntimeError`."""
+
 Scope = tuple[str | None, str | None]
 """A scene and a feature version. None is any."""
 
@@ -36,7 +49,7 @@ class ColdFile:
             return cls(path, _entries(_content(path)))
         except OSError as error:
             raise DataError(f"{path} cannot be read: {error.strerror}. Check the path") from None
-        except (ValueError, RecursionError, zipfile.BadZipFile, EOFError) as error:
+        except DAMAGE as error:
             raise DataError(f"{path}: {error}. {FORM}") from None
 
     def for_model(self, rows: Rows, version: str | None) -> ColdStart:

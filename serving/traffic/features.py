@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import time
 from collections.abc import Mapping
 from weakref import WeakKeyDictionary
@@ -22,6 +21,8 @@ from tensorsmith.signature import Batch
 
 AGES = (1, 5, 15, 60, 300, 900, 3600, 4 * 3600, 12 * 3600, 86_400, 3 * 86_400, 7 * 86_400)
 MOST_RECORD_BYTES = 1 << 20
+LATEST_TIME = 1e11
+"""In seconds. A later one is in milliseconds by mistake."""
 NOT_KEPT = "this server keeps no features. Add `cache: {features: true}` to its configuration"
 
 
@@ -94,8 +95,9 @@ class Features:
 
     async def _of_user(self, course: Course, rows: Rows) -> tuple[str, Batch]:
         """Others write to the store too, so a record is checked whenever it is read."""
+        key = self._key(course.call, course.release)
         try:
-            stored = self._store and await self._store.get(self._key(course.call, course.release))
+            stored = self._store and await self._store.get(key, None, course.call.deadline)
         except StoreDownError:
             return "down", {}
         if not stored:
@@ -107,7 +109,10 @@ class Features:
             features = rows.read(record["inputs"])
         except (orjson.JSONDecodeError, InputError):
             return "invalid", {}
-        if type(when := record.get("time")) in (int, float) and math.isfinite(when):
+        if (when := record.get("time")) is not None:
+            # Taken as it is, a time in milliseconds would pass for fresh for ever.
+            if type(when) not in (int, float) or not 0 <= when <= LATEST_TIME:
+                return "invalid", {}
             self._age.observe(max(0.0, time.time() - when))
         return "hit", features
 

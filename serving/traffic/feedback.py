@@ -6,7 +6,7 @@ import itertools
 import secrets
 from collections import OrderedDict
 from collections.abc import Iterator
-from typing import Literal
+from typing import Literal, get_args
 
 import orjson
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -43,6 +43,8 @@ class Feedback(Collector):
         self._releases, self._explorer = releases, explorer
         self._prefix, self._numbers = secrets.token_hex(8), itertools.count()
         self._outcomes = metrics.counter("feedback", "Clicks and rewards that were sent.", "outcome")
+        for outcome in get_args(Outcome):
+            self._outcomes.labels(outcome)
         self._tallies: OrderedDict[str, dict[str, list[float]]] = OrderedDict()
         """Requests and their reward, by version and head."""
         metrics.registry.register(self)

@@ -92,4 +92,4 @@ def _finite_rows(signature: Signature, outputs: Batch) -> Array:
 
 
 def _along(rows: Array, array: Array, axis: int | None) -> Array:
-    return rows.any(keepdims=True) if axis is None else rows.reshape(-1, *[1] * (array.ndim - 1 - axis))
+    return np.asarray(rows.any()) if axis is None else rows.reshape(-1, *[1] * (array.ndim - 1 - axis))

@@ -51,8 +51,8 @@ class Parts:
                 raise file.refuse(COLD_START, error) from None
             releases.vet = self.features.fit
 
-        self.shadow = Shadow(metrics)
-        self.explorer = config.exploration and Explorer(config.exploration, metrics)
+        self.shadow = Shadow(self.breakers, metrics)
+        self.explorer = Explorer(config.exploration, metrics) if config.exploration else None
         kept = config.exploration or Exploration()
         self.feedback = Feedback(
             name, self._store(kept.memory), kept.feedback_ttl, releases, self.explorer, metrics

@@ -30,6 +30,8 @@ class Traffic:
     def __init__(self, config: Config, releases: Releases, parts: Parts, metrics: Metrics) -> None:
         self._config, self._releases, self._parts = config, releases, parts
         self._fallbacks = metrics.counter("fallbacks", "Answers that came from a fallback.", "reason")
+        for reason in ("features", "adapter", "canary"):
+            self._fallbacks.labels(reason)
 
     async def answer(self, call: Call, pinned: Release | None) -> Answer:
         """A call that is `pinned` to an artifact is answered by no other."""

@@ -5,10 +5,13 @@ from __future__ import annotations
 import asyncio
 import logging
 import math
+import re
 from contextlib import suppress
 from typing import Any
+from urllib.parse import urlsplit
 
 from redis.asyncio import Connection, ConnectionPool
+from redis.exceptions import ConnectionError as Disconnected
 from redis.exceptions import RedisError, ResponseError
 
 from tensorsmith.serving.logs import log
@@ -18,6 +21,10 @@ from tensorsmith.serving.traffic.stores import StoreDownError
 MOST_LEFT_BYTES = 32 << 20
 """Values that nobody waits for are dropped beyond this."""
 CONNECT_SECONDS = 2.0
+PATIENCE = 1 / 3
+"""The share of a request's remaining time that one lookup may take."""
+NOT_A_STRING = b"?"
+"""Stands for a hash or a list under one of our keys. It is no valid value of any level."""
 
 Command = tuple[str | bytes | int, ...]
 Asked = list[tuple[Command, asyncio.Future[bytes | None] | None]]
@@ -25,12 +32,19 @@ Asked = list[tuple[Command, asyncio.Future[bytes | None] | None]]
 
 def connection_to(url: str) -> Connection:
     """Raises `ValueError` or `TypeError` for a URL that names no store. Nothing is opened."""
-    connection: Connection = ConnectionPool.from_url(url, protocol=2, socket_timeout=None).make_connection()
+    parts = urlsplit(url := re.sub("(?i)^valkey", "redis", url))
+    # The library would take these for localhost and database 0.
+    if not (
+        parts.path if parts.scheme == "unix" else parts.hostname and re.fullmatch(r"/?\d*/?", parts.path)
+    ):
+        raise ValueError
+    pool = ConnectionPool.from_url(url, protocol=2, socket_timeout=None)
+    connection: Connection = pool.make_connection()  # type: ignore[no-untyped-call]
     return connection
 
 
 class RedisStore:
-    """For one event loop. No caller waits much longer than `timeout`."""
+    """For one event loop. No caller waits longer than `timeout` for its round trip, nor for the one before."""
 
     def __init__(self, url: str, timeout: float, breaker: Breaker) -> None:
         self._connection = connection_to(url)
@@ -41,8 +55,14 @@ class RedisStore:
         self._connecting: asyncio.Task[None] | None = None
         self._trouble = ""
 
-    async def get(self, key: str, renew: float | None = None) -> bytes | None:
-        return await self._ask(("GET", key) if renew is None else ("GETEX", key, "PX", _ms(renew)))
+    async def get(self, key: str, renew: float | None = None, deadline: float = math.inf) -> bytes | None:
+        reply = self._ask(("GET", key) if renew is None else ("GETEX", key, "PX", _ms(renew)))
+        if (seconds := PATIENCE * (deadline - asyncio.get_running_loop().time())) >= 2 * self._timeout:
+            return await reply
+        try:
+            return await asyncio.wait_for(reply, seconds)
+        except TimeoutError:
+            raise StoreDownError from None
 
     async def put(self, key: str, value: bytes, ttl: float) -> None:
         await self._ask(("SET", key, value, "PX", _ms(ttl)))
@@ -95,12 +115,15 @@ class RedisStore:
                 return False
             try:
                 async with asyncio.timeout(self._timeout):
-                    await self._connected()
-                    await self._connection.send_packed_command(
-                        self._connection.pack_commands(command for command, _ in asked), check_health=False
-                    )
-                    for _, reply in asked:
-                        await self._read_into(reply)
+                    reused = self._connection.is_connected
+                    try:
+                        await self._round_trip(asked)
+                    except Disconnected:
+                        # Stores and proxies close idle connections, which says nothing of their health.
+                        if not reused:
+                            raise
+                        await self._connection.disconnect(nowait=True)
+                        await self._round_trip(asked)
             except Exception as error:  # Whatever is at that address may answer with anything.
                 trial.worked = False
                 self._complain(error)
@@ -110,13 +133,23 @@ class RedisStore:
             trial.worked = True
             return True
 
+    async def _round_trip(self, asked: Asked) -> None:
+        await self._connected()
+        await self._connection.send_packed_command(
+            self._connection.pack_commands(command for command, _ in asked), check_health=False
+        )
+        for _, reply in asked:
+            await self._read_into(reply)
+
     async def _read_into(self, reply: asyncio.Future[bytes | None] | None) -> None:
         try:
-            value: Any = await self._connection.read_response()
+            value: Any = await self._connection.read_response(disable_decoding=True)
         except ResponseError as error:
-            # A full or read-only store still answers the other commands.
-            self._complain(error)
-            return
+            if not str(error).startswith("WRONGTYPE"):
+                # A full or read-only store still answers the other commands.
+                self._complain(error)
+                return
+            value = NOT_A_STRING
         if reply and not reply.done():
             reply.set_result(value if isinstance(value, bytes) else None)
 
@@ -132,7 +165,7 @@ class RedisStore:
     async def _connect(self) -> None:
         try:
             async with asyncio.timeout(max(CONNECT_SECONDS, self._timeout)):
-                await self._connection.connect()
+                await self._connection.connect()  # type: ignore[no-untyped-call]
             self._trouble = ""
         except Exception as error:
             self._complain(error)

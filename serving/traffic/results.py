@@ -27,20 +27,23 @@ class Results:
         self._flights: dict[str, list[asyncio.Future[Batch | None]]] = {}
         """Those who wait for each key's run."""
 
-    async def run(self, course: Course, worker: Worker, request: Request) -> Batch:
+    async def run(self, course: Course, worker: Worker, request: Request, patience: int = 2) -> Batch:
+        """`patience` is how many runs of others it may wait for. If one gives nothing, a follower leads the next."""
         changes = worker.changes
         if changes % 2:
             return await self._compute(course, worker, request, "miss")
         key = self._key(course, worker, request)
         if key in self._flights:
-            if (outputs := await self._follow(key, course.call.deadline)) is None:
+            if not patience:
                 return await self._compute(course, worker, request, "miss")
+            if (outputs := await self._follow(key, course.call.deadline)) is None:
+                return await self.run(course, worker, request, patience - 1)
             return self._found(course, outputs, "shared")
         followers = self._flights[key] = []
         shared = None
         try:
             try:
-                outcome, stored = "miss", await self._store.get(key, self._ttl)
+                outcome, stored = "miss", await self._store.get(key, self._ttl, course.call.deadline)
             except StoreDownError:
                 outcome, stored = "down", None
             if stored and (shared := unpack(key, stored)) is not None:
@@ -60,7 +63,8 @@ class Results:
 
     async def _follow(self, key: str, deadline: float) -> Batch | None:
         """None if that run failed or its client left, neither of which is this request's fate."""
-        self._flights[key].append(turn := asyncio.get_running_loop().create_future())
+        turn: asyncio.Future[Batch | None] = asyncio.get_running_loop().create_future()
+        self._flights[key].append(turn)
         try:
             async with asyncio.timeout_at(deadline):
                 return await turn

@@ -10,7 +10,7 @@ from tensorsmith.errors import InputError
 from tensorsmith.settings.values import show, suggest
 from tensorsmith.signature import Array, Batch, Signature, TensorSpec, checks
 
-MOST_ELEMENTS = 1 << 26
+MOST_ELEMENTS = 1 << 24
 """In what one request is given."""
 
 
@@ -88,6 +88,8 @@ class Rows:
         checks.check_shape(spec, array, {})
         if spec.batch_axis is not None and (count := array.shape[spec.batch_axis]) != 1:
             raise InputError(f"the feature {name!r} has {count} rows. Give its value for one row")
+        if array.dtype.kind == "f" and not np.isfinite(array).all():
+            raise InputError(f"the feature {name!r} holds NaN or infinity. Give finite numbers")
         if spec.id_range is not None:
             checks.check_ids(name, array, *spec.id_range)
         if spec.column_rows is not None:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Protocol
 from urllib.parse import quote
+
+from tensorsmith.serving.calls import Refusal
 
 ENTRY_BYTES = 256
 """What Python adds to a key and its value."""
@@ -24,8 +27,11 @@ class StoreDownError(Exception):
 class Store(Protocol):
     """Each call but `leave` may raise `StoreDownError`. Calls take effect in the order in which they are made."""
 
-    async def get(self, key: str, renew: float | None = None) -> bytes | None:
-        """With `renew`, a value that is found lives that many seconds from now."""
+    async def get(self, key: str, renew: float | None = None, deadline: float = math.inf) -> bytes | None:
+        """With `renew`, a value that is found lives that many seconds from now.
+
+        It leaves the caller most of the time until `deadline`, which is on the event loop's clock.
+        """
 
     async def put(self, key: str, value: bytes, ttl: float) -> None: ...
 
@@ -44,7 +50,7 @@ class LocalStore:
         self._entries: OrderedDict[str, tuple[bytes, float]] = OrderedDict()
         self.held = 0
 
-    async def get(self, key: str, renew: float | None = None) -> bytes | None:
+    async def get(self, key: str, renew: float | None = None, deadline: float = math.inf) -> bytes | None:
         if (entry := self._live(key)) is None:
             return None
         if renew is not None:
@@ -53,6 +59,8 @@ class LocalStore:
         return entry[0]
 
     async def put(self, key: str, value: bytes, ttl: float) -> None:
+        if _size(key, value) > self._memory:
+            raise Refusal(413, "this is larger than the whole cache. Send less, or raise its `memory`")
         self.leave(key, value, ttl)
 
     def leave(self, key: str, value: bytes, ttl: float) -> None:

@@ -113,6 +113,7 @@ def test_identical_requests_in_flight_are_computed_once_even_if_the_first_leaves
     assert cached.metric("tensorsmith_batch_rows_sum") == 3
     for answer in on_loop(cached, crowd(other := tower_batch(2), 1)):
         np.testing.assert_allclose(answer.outputs["logits"], tower_logits(other), atol=1e-5)
+    assert cached.metric("tensorsmith_batch_rows_sum") in (3 + 2, 3 + 2 + 2)
 
 
 @pytest.mark.redis
@@ -142,6 +143,9 @@ def test_servers_share_a_store_whose_failure_costs_only_hits(tower, cold):
             lacking = without(BATCH, "history")
             until(lambda: np.allclose(ask(one, lacking, user="ann").logits, with_history([3]), atol=1e-5))
             until(lambda: ask(one, lacking, user="bob") and one.metric(LOOKUPS, outcome="invalid"))
+            in_ms = {"inputs": {"history": [3]}, "time": time.time() * 1000}
+            redis.client.set("tensorsmith:tower:features:cat::v2", json.dumps(in_ms))
+            assert ask(one, lacking, user="cat").notes["cold_start"] == "history"
 
             with redis.frozen():
                 np.testing.assert_allclose(ask(one, BATCH).logits, tower_logits(BATCH), atol=1e-5)
@@ -167,8 +171,16 @@ def test_servers_share_a_store_whose_failure_costs_only_hits(tower, cold):
         ("\ncache: {cold_start: nowhere.json}", ":2: .*nowhere.json cannot be read"),
         ("canary: {artifact: x, percent: 101}", "at most 100"),
         ("canary: {artifact: x, percent: 1, scenes: []}", "all or none"),
-        ("workers:\n- {target: cpu}\n- {target: onnx}", ":3: .*not built for target 'onnx'"),
+        ("workers:\n- {target: cpu, max_rows: 3}\n- {target: onnx}", ":3: .*not built for target 'onnx'"),
         ("workers:\n- {target: cpu, rows: 3}", r":2: unknown key 'rows' in workers\[0\]"),
+        (
+            "workers:\n- {target: cpu, min_rows: 2}\n- {target: cpu, min_rows: 9, scenes: a}",
+            ":3: .*never reached",
+        ),
+        ("cache: {url: 'redis://127.0.0.1:1'}", "turns on no level"),
+        ("cache:\n  results: true\n  timeout: 5ms", ":3: cache.timeout is for a store"),
+        ("cache: {url: 'redis://127.0.0.1:1'}\nexploration: {memory: 1MiB}", ":2: .*maxmemory"),
+        ("circuit_breaker: {min_requests: 100}", "above the window of 20"),
         ("exploration: {heads: [nobody]}", "no adapter 'nobody'"),
     ],
 )

@@ -68,11 +68,17 @@ def test_raising_the_percentage_only_adds_users(artifact, canary, tmp_path, monk
 
 
 def test_a_shadow_is_compared_and_never_returned(artifact, canary):
-    with serve(artifact, {"canary": {"artifact": canary, "shadow": True}}) as client:
+    config = {"canary": {"artifact": canary, "shadow": True}, "circuit_breaker": {"recovery_timeout": "1h"}}
+    with serve(artifact, config) as client:
         assert not on_canary(client, canary, range(5))
         until(lambda: client.metric("tensorsmith_shadow_requests_total", outcome="different") == 5)
         gap = abs(tower_logits(BATCH) - tower_logits(BATCH, NEXT)).max()
         assert client.metric("tensorsmith_shadow_difference_sum") == pytest.approx(5 * gap, rel=1e-4)
+
+        (broken := client.service.releases.canary).engine.close()
+        until(lambda: not on_canary(client, canary, [0]) and client.metric(OPEN, version=broken.version))
+        assert not on_canary(client, canary, [0])
+        until(lambda: client.metric("tensorsmith_shadow_requests_total", outcome="dropped"))
 
 
 def test_a_broken_canary_falls_back_and_clients_mistakes_do_not_trip_it(artifact, canary):

@@ -1,4 +1,5 @@
 import json
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -45,6 +46,7 @@ def test_a_feature_is_repeated_for_every_row(kind, cuts):
         ({"itme": 1}, "Did you mean 'item'"),
         ({"item": 10}, "Valid ids are 0 to 9"),
         ({"item": 1.5}, "float64"),
+        ({"heat": float("nan")}, "NaN"),
         ({"item": None}, "object"),
         ({"item": [1, 2]}, "has 2 rows"),
         ({"steps": [1, 2, 3]}, "has shape"),
@@ -81,3 +83,13 @@ def test_a_bad_cold_start_file_is_named(tmp_path, text, cause):
     (path := tmp_path / "cold.json").write_text(text)
     with pytest.raises(DataError, match=f"cold.json.*{cause}"):
         ColdFile.read(path)
+
+
+def test_a_damaged_archive_is_refused_or_read_right(tmp_path):
+    np.savez_compressed(path := tmp_path / "cold.npz", steps=np.array([1.0, 2.0]))
+    whole = path.read_bytes()
+    for place in range(0, len(whole), 3):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 0x41]) + whole[place + 1 :])
+        with suppress(DataError):
+            cold = ColdFile.read(path).for_model(rows_of(), None)
+            assert cold.features(None, None)["steps"].tolist() == [[1], [2]]
