@@ -43,13 +43,13 @@ def load_ranker() -> torch.nn.Module:
 
 
 @contextmanager
-def serve_peer() -> Iterator[int]:
-    """Yields its port."""
+def serve_peer(module: str = __name__) -> Iterator[int]:
+    """Yields the port of a module that calls `listen`."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         # Connections inherit it, as they would on a socket of uvicorn's own.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         port, descriptor = listener.getsockname()[1], listener.fileno()
-        process = subprocess.Popen([sys.executable, "-m", __name__, str(descriptor)], pass_fds=[descriptor])
+        process = subprocess.Popen([sys.executable, "-m", module, str(descriptor)], pass_fds=[descriptor])
     with process:
         try:
             with closing(HTTPConnection("127.0.0.1", port, timeout=START_SECONDS)) as connection:
@@ -75,6 +75,10 @@ def main() -> None:
     async def score_here(rows: Rows) -> Scores:
         return score(rows)
 
+    listen(app)
+
+
+def listen(app: FastAPI) -> None:
     config = uvicorn.Config(app, loop="uvloop", http="httptools", access_log=False, log_level="warning")
     uvicorn.Server(config).run([socket.socket(fileno=int(sys.argv[1]))])
 
