@@ -64,15 +64,16 @@ def gpu_orders(
 
 def build_targets(
     recipe: Recipe,
-    model: ir.Model,
+    models: Mapping[str, ir.Model],
     split: Split | None,
     orders: Mapping[str, Order],
     artifact: Path,
     progress: Progress,
 ) -> dict[str, TargetRecord]:
     targets: dict[str, TargetRecord] = {}
-    total = sum(map(bytes_to_write, split.shards if split else [model]))
     for name in recipe.targets:
+        model = models[name]
+        total = sum(map(bytes_to_write, split.shards if split else [model]))
         with progress.stage(f"Build {name}", total) as advance:
             if split:
                 targets[name] = build_split(name, model, split, orders.get(name), artifact / name, advance)
