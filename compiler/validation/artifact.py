@@ -13,6 +13,7 @@ from tensorsmith.artifact import SAMPLE
 from tensorsmith.artifact.manifest import Manifest
 from tensorsmith.compiler.adapters.switching import Switching
 from tensorsmith.compiler.evidence import Evidence
+from tensorsmith.compiler.less_work import for_trial
 from tensorsmith.compiler.report.records import ON_CPU, executed, measured
 from tensorsmith.compiler.stages import History
 from tensorsmith.compiler.validation.adapters.exams import sample_file
@@ -63,7 +64,9 @@ def validate_artifact(
         # Rounding would hide a small fault at these sizes, so the graph is checked from before it was rounded.
         with (
             progress.stage("Check the axes' limits"),
-            base.trial(history.last_lossless, history.scratch) as runner,
+            base.trial(
+                for_trial(history.recipe, history.last_lossless, judge.signature), history.scratch
+            ) as runner,
         ):
             at_limits = base.check_limits(runner, judge.gates.max_abs_error or 0.0)
     if all_round and switching and adapters:

@@ -10,6 +10,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from tensorsmith.compiler.less_work import for_trial
 from tensorsmith.compiler.recipe import GatesSection
 from tensorsmith.compiler.stages import LATE_PASSES, History, Step
 from tensorsmith.compiler.validation.exam import Exam
@@ -35,6 +36,11 @@ ADAPTING_ADVICE = (
     "The pass adapt did the harm: without it the gates pass, and it should not change rows that use no adapter. "
     "If the gate is not on the edge, use `mode: merge`, and please report this model"
 )
+LESS_WORK_ADVICE = (
+    "A pass that leaves work out did the harm: the graph passes without skip_padding, skip_unread and share_inputs. "
+    "Turn them off with `passes: {skip_padding: false, skip_unread: false, share_inputs: []}`. If the gate is wider "
+    "than float noise, please report this model"
+)
 TOO_TIGHT = "The gate is tighter than float noise and fails without quantization too, so loosen it"
 
 Suspect = tuple[LossyPass, Stored]
@@ -55,6 +61,9 @@ class Blame:
                 "No pass is at fault: the source gives NaN. Check its weights, or give it `data.validation`"
             )
         unrounded, last = self.history.last_lossless, self.history.steps[-1]
+        lessened = for_trial(self.history.recipe, unrounded, self.judge.signature)
+        if lessened is not unrounded and not self._passes(lessened) and self._passes(unrounded):
+            return LESS_WORK_ADVICE
         paging = last.applied if isinstance(last.applied, PageKV) else None
         quantized = any(isinstance(step.applied, LossyPass) for step in self.history.steps)
         base = self.history.base

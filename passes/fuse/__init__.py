@@ -33,7 +33,7 @@ from tensorsmith.passes.fuse.editor import Editor, at_each_node, place
 from tensorsmith.passes.fuse.matching import stored
 from tensorsmith.passes.recognise.linear import recognise_linears
 
-__all__ = ["Fuse"]
+__all__ = ["ROUNDS", "Fuse", "find_rounding"]
 
 # Whole formulas come first, since an epilogue would take the Add or the Mul at the edge of one.
 FUSIONS: tuple[Callable[[Editor], None], ...] = (
@@ -58,6 +58,7 @@ FUSIONS: tuple[Callable[[Editor], None], ...] = (
 )
 MOST_ROUNDS = 10
 """One fusion can make way for another. Real models settle in two or three rounds."""
+ROUNDS = "the source rounds its activations to integers, so a reordered sum would change its answers"
 
 
 class Fuse(Pass):
@@ -75,11 +76,8 @@ class Fuse(Pass):
     def rewrite(self, model: ir.Model) -> None:
         prune(model)
         # Even the clean-up changes what ONNX Runtime fuses, and with that the last bits.
-        if rounding := next(filter(_rounds_activations, model.graph.all_nodes()), None):
-            reason = (
-                "the source rounds its activations to integers, so a reordered sum would change its answers"
-            )
-            self.log.decline("every fusion", place(rounding), reason)
+        if rounding := find_rounding(model):
+            self.log.decline("every fusion", place(rounding), ROUNDS)
             return
         for _ in range(MOST_ROUNDS):
             # Only ONNX's inference sees through subgraphs, and it builds on what the last round found.
@@ -107,6 +105,10 @@ class Fuse(Pass):
             fusion(editor)
             if self.log.applied.total() > before:
                 clean_up(editor)
+
+
+def find_rounding(model: ir.Model) -> ir.Node | None:
+    return next(filter(_rounds_activations, model.graph.all_nodes()), None)
 
 
 def _rounds_activations(node: ir.Node) -> bool:

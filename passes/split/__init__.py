@@ -12,6 +12,7 @@ from tensorsmith.dialect.standard import lower
 from tensorsmith.errors import RecipeError
 from tensorsmith.graph.checking import check
 from tensorsmith.passes.base import PassLog
+from tensorsmith.passes.fuse.chunks import simplify
 from tensorsmith.passes.place_tables.use import Use
 from tensorsmith.passes.split import accounts, meetings, spreading
 from tensorsmith.passes.split.pipeline import cut
@@ -20,7 +21,6 @@ from tensorsmith.passes.split.spreading import LegPlan
 from tensorsmith.passes.split.tables import shard_tables
 from tensorsmith.passes.split.tensor import planning
 from tensorsmith.passes.split.tensor.planning import PlacePlan, TensorPlan
-from tensorsmith.passes.split.tensor.preparing import prepare
 from tensorsmith.signature import Signature
 from tensorsmith.split import SplitRecord
 
@@ -71,7 +71,7 @@ def split(
     """`model` stays as it is. `use` has, for some tables' names, how often their rows are read."""
     _check_ask(ask)
     log = PassLog("split")
-    model = prepare(model) if ask.tensor > 1 else model
+    model = simplify(model.clone()) if ask.tensor > 1 else model
     graphs, legs, stage_shares = cut(model, ask.pipeline, signature=signature, decoder=decoder, log=log)
     plans = _plan(model, graphs, ask, decoder, log)
 

@@ -8,6 +8,8 @@ from tensorsmith.dialect import DOMAIN, VERSION, linear, packed_attention
 from tensorsmith.graph.builder import operand
 from tensorsmith.graph.checking import prune
 from tensorsmith.passes.base import Pass, PassLog
+from tensorsmith.passes.fuse import ROUNDS, find_rounding
+from tensorsmith.passes.fuse.chunks import simplify
 from tensorsmith.passes.fuse.editor import NearMiss, place
 from tensorsmith.passes.fuse.matching import is_op
 from tensorsmith.passes.fuse.sizes import Sizes
@@ -38,7 +40,11 @@ class SkipTokens(Pass):
         self.logs = {
             name: PassLog(name) for name, on in ((PADDING, self.padding), (UNREAD, self.unread)) if on
         }
-        prune(model)
+        if rounding := find_rounding(model):
+            for name, log in self.logs.items():
+                log.decline(ACTIONS[name], place(rounding), ROUNDS)
+            return
+        simplify(model)
         graph, sizes = model.graph, Sizes(model)
         for value in (value for node in graph for value in node.outputs):
             sizes.contents(value)

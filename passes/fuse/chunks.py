@@ -1,4 +1,4 @@
-"""Rewrites what would hide a graph's structure from the rules, without changing its answers."""
+"""Rewrites what would hide a graph's structure from a later pass's rules, without changing its answers."""
 
 from __future__ import annotations
 
@@ -12,11 +12,10 @@ from tensorsmith.passes.fuse.editor import Editor
 from tensorsmith.passes.fuse.matching import constant, is_op, readers, scalar
 
 
-def prepare(model: ir.Model) -> ir.Model:
-    """A copy in which axes and bounds are constants, as they are after `fuse`, and no chunk is in a sequence."""
-    model = model.clone()
+def simplify(model: ir.Model) -> ir.Model:
+    """Changes and returns `model`: axes and bounds become constants, as after `fuse`, and chunks leave sequences."""
     prune(model)
-    editor = Editor(model, PassLog("split"), from_onnx=False, precision_of=lambda module: None)
+    editor = Editor(model, PassLog("simplify"), from_onnx=False, precision_of=lambda module: None)
     clean_up(editor)
     # The size of a chunk may be worked out from the shape of an earlier one.
     while sum(_unroll(editor, node) for node in tuple(model.graph) if is_op(node, "SplitToSequence")):
