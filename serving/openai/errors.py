@@ -6,14 +6,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tensorsmith.errors import InputError, TensorsmithError
+from tensorsmith.runtime.decoding.prompts import TooLong
 from tensorsmith.serving.calls import Refusal
 from tensorsmith.serving.http.errors import ErrorForm
 
 
 class BadParameter(InputError):
-    def __init__(self, name: str | None, message: str) -> None:
+    def __init__(self, name: str | None, message: str, code: str | None = None) -> None:
         super().__init__(message)
-        self.name = name
+        self.name, self.code = name, code
 
 
 class UnknownModel(Refusal):
@@ -22,10 +23,13 @@ class UnknownModel(Refusal):
 
 
 @contextmanager
-def blaming(parameter: str, other: type[TensorsmithError] = InputError) -> Iterator[None]:
+def blaming(parameter: str | None, other: type[TensorsmithError] = InputError) -> Iterator[None]:
     """An `InputError`, or the `other`, is the fault of `parameter`."""
     try:
         yield
+    except TooLong as error:
+        # Clients shorten a conversation and try again when they see this code.
+        raise BadParameter(parameter, str(error), "context_length_exceeded") from None
     except (InputError, other) as error:
         raise BadParameter(parameter, str(error)) from None
 
@@ -35,7 +39,7 @@ def _content(status: int, message: str, error: BaseException) -> object:
     if isinstance(error, UnknownModel):
         parameter, code = "model", "model_not_found"
     elif isinstance(error, BadParameter):
-        parameter = error.name
+        parameter, code = error.name, error.code
     kind = "invalid_request_error" if status < 500 else "server_error"
     return {"error": {"message": message, "type": kind, "param": parameter, "code": code}}
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from tensorsmith.errors import ArtifactError
 from tensorsmith.runtime.decoding import Decoder, Stream
@@ -74,9 +75,10 @@ def chat_order(body: object, engine: Engine, limits: Limits) -> Order:
     adapter = adapter_for(asked.model, engine)
     _check_rows(asked.n, limits)
     _check_characters(sum(len(part.text) for each in asked.messages for part in each.content), limits)
-    # A template that fails does so on these messages.
-    with blaming("messages", ArtifactError):
-        prompt = engine.chat_prompt([each.for_template() for each in asked.messages])
+    variables: dict[str, Any] = asked.chat_template_kwargs
+    # A template that fails does so on these messages, or on those variables.
+    with blaming(None if variables else "messages", ArtifactError):
+        prompt = engine.chat_prompt([each.for_template() for each in asked.messages], **variables)
     new_tokens = asked.new_tokens or max(1, (limits.tokens - len(prompt)) // asked.n)
     _check_tokens(_tokens(prompt, asked.n, new_tokens, decoder), limits)
     return Order(asked, adapter, [prompt], new_tokens)

@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import json
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import (
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
     SkipValidation,
     ValidationError,
@@ -19,13 +15,13 @@ from pydantic import (
 
 from tensorsmith.runtime.decoding import arguments
 from tensorsmith.serving.openai.errors import BadParameter, blaming
+from tensorsmith.serving.openai.parts import KeyFault, Neutral, Part, refusal
 
 MOST_CHOICES = 128
 MOST_LOGPROBS = 20
 MOST_MESSAGES = 10_000
 MOST_PARTS = 1000
 
-Neutral = Mapping[str, tuple[object, ...]]
 NOT_SAMPLED: Neutral = {
     "frequency_penalty": (0,),
     "presence_penalty": (0,),
@@ -33,53 +29,16 @@ NOT_SAMPLED: Neutral = {
     "repetition_penalty": (1,),
     "min_p": (0,),
     "min_tokens": (0,),
+    "stop_token_ids": ([],),
+    "include_stop_str_in_output": (False,),
+    "skip_special_tokens": (True,),
 }
-
-
-def _describe_the_rest(schema: dict[str, Any], part: type[Part]) -> None:
-    properties = schema["properties"]
-    for key in properties.keys() - schema.get("required", ()):
-        properties[key] = {"anyOf": [properties[key], {"type": "null"}]}
-    properties |= {key: {"enum": [*values, None]} for key, values in part.neutral.items()}
-
-
-class Part(BaseModel):
-    """A JSON object. A null is the same as a key left out."""
-
-    model_config = ConfigDict(strict=True, extra="forbid", json_schema_extra=_describe_the_rest)
-    neutral: ClassVar[Neutral] = {}
-    """The keys that we do not honour, with what they may be besides null."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _honoured(cls, given: object) -> object:
-        if not isinstance(given, dict):
-            raise ValueError("must be a JSON object")
-        fields = cls.model_fields
-        for key in given:
-            if key in fields:
-                continue
-            if (values := cls.neutral.get(key)) is None:
-                raise _KeyFault(key, "is not a parameter that this server knows. Leave it out")
-            if not any(_same(given[key], each) for each in (None, *values)):
-                instead = "".join(f", or give {json.dumps(each)}" for each in values[:1])
-                raise _KeyFault(key, f"is not supported by this server. Leave it out{instead}")
-        return {key: value for key, value in given.items() if key in fields and value is not None}
-
-
-class _KeyFault(ValueError):
-    def __init__(self, key: str, problem: str) -> None:
-        super().__init__(problem)
-        self.key = key
-
-
-def _same(value: object, neutral: object) -> bool:
-    return value == neutral and isinstance(value, bool) == isinstance(neutral, bool)
 
 
 class StreamOptions(Part):
     neutral: ClassVar[Neutral] = {"include_obfuscation": (False,)}
     include_usage: bool = False
+    continuous_usage_stats: bool = False
 
 
 class Parameters(Part, ABC):
@@ -101,7 +60,7 @@ class Parameters(Part, ABC):
         try:
             parameters = cls.model_validate(body)
         except ValidationError as error:
-            raise _refusal(error.errors(include_url=False, include_input=False)[0]) from None
+            raise refusal(error) from None
         parameters._check()
         return parameters
 
@@ -116,6 +75,11 @@ class Parameters(Part, ABC):
         if self.stream_options and not self.stream:
             raise BadParameter(
                 "stream_options", "`stream_options` needs `stream: true`. Set that, or leave it out"
+            )
+        if (options := self.stream_options) and options.continuous_usage_stats and not options.include_usage:
+            raise BadParameter(
+                "stream_options.continuous_usage_stats",
+                "`continuous_usage_stats` needs `include_usage: true`. Set that, or leave it out",
             )
 
 
@@ -152,7 +116,7 @@ class TextPart(Part):
     def _is_text(cls, given: object) -> object:
         """It runs before the keys are checked, since other content has keys of its own."""
         if isinstance(given, dict) and given.get("type") != "text":
-            raise _KeyFault("type", 'must be "text", since this server takes no other content')
+            raise KeyFault("type", 'must be "text", since this server takes no other content')
         return given
 
 
@@ -170,6 +134,8 @@ class Message(Part):
         "tool_calls": ([],),
         "annotations": ([],),
         **dict.fromkeys(("tool_call_id", "function_call", "refusal", "audio"), ()),
+        # Clients add these to an answer, and send it back in the next turn.
+        **dict.fromkeys(("parsed", "reasoning", "reasoning_content"), ()),
     }
     role: Literal["system", "developer", "user", "assistant"]
     content: Annotated[Parts, BeforeValidator(_as_parts, json_schema_input_type=str | Parts)]
@@ -203,6 +169,7 @@ class ChatParameters(Parameters):
     max_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=MOST_LOGPROBS)] = 0
+    chat_template_kwargs: dict[str, object] = Field(default_factory=dict)
 
     @property
     def new_tokens(self) -> int | None:
@@ -223,14 +190,8 @@ class ChatParameters(Parameters):
             raise BadParameter(
                 "max_tokens", "`max_tokens` and `max_completion_tokens` differ. Give one of them"
             )
-
-
-def _refusal(fault: Mapping[str, Any]) -> BadParameter:
-    cause = fault.get("ctx", {}).get("error")
-    path = [*fault["loc"], *([cause.key[:80]] if isinstance(cause, _KeyFault) else [])]
-    name = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path).removeprefix(".")
-    if fault["type"] == "missing":
-        problem = "is required"
-    else:
-        problem = str(cause or fault["msg"]).removeprefix("Input ").removeprefix("List ")
-    return BadParameter(name or None, f"`{name}` {problem}" if name else f"the body {problem}")
+        if taken := self.chat_template_kwargs.keys() & {"messages", "self", "tools"}:
+            raise BadParameter(
+                "chat_template_kwargs",
+                f"`chat_template_kwargs` cannot set `{min(taken)}`. Leave that key out",
+            )

@@ -37,11 +37,13 @@ class Reply(ABC):
             "system_fingerprint": version,
         }
         self._counts = bool(asked.stream_options and asked.stream_options.include_usage)
+        self._counts_each = bool(asked.stream_options and asked.stream_options.continuous_usage_stats)
         if self._counts:
             self._head["usage"] = None
         self._gives_ids = asked.return_token_ids or tokenizer is None
         self._logprobs = None if asked.likeliest is None else Logprobs(tokenizer)
-        self._begun: set[int] = set()
+        self._given: dict[int, int] = {}
+        """The tokens so far of each choice that has begun."""
 
     def whole(self, streams: Sequence[Stream]) -> bytes:
         """For streams that have finished."""
@@ -50,11 +52,14 @@ class Reply(ABC):
 
     def chunk(self, index: int, piece: Piece) -> bytes:
         """Nothing for a piece that has nothing to say."""
-        first = index not in self._begun
+        first = index not in self._given
+        given = self._given[index] = self._given.get(index, 0) + len(piece.token_ids)
         if not (first or piece.text or piece.finish_reason or self._gives_ids or self._logprobs):
             return b""
-        self._begun.add(index)
-        return orjson.dumps({**self._head, "choices": [self._choice(index, piece, first)]})
+        chunk = {**self._head, "choices": [self._choice(index, piece, first)]}
+        if self._counts_each:
+            chunk["usage"] = _counts(len(self._order.prompts[index // self._order.parameters.n]), given)
+        return orjson.dumps(chunk)
 
     def ending(self, streams: Sequence[Stream]) -> list[bytes]:
         if not self._counts:
@@ -77,13 +82,15 @@ class Reply(ABC):
         prompt, new = sum(map(len, self._order.prompts)), sum(each.generated for each in streams)
         cached = [each.cached_tokens or 0 for each in streams]
         return {
-            "prompt_tokens": prompt,
-            "completion_tokens": new,
-            "total_tokens": prompt + new,
+            **_counts(prompt, new),
             "prompt_tokens_details": {
                 "cached_tokens": sum(min(cached[start : start + n]) for start in range(0, len(cached), n))
             },
         }
+
+
+def _counts(prompt: int, new: int) -> Json:
+    return {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}
 
 
 class CompletionReply(Reply):

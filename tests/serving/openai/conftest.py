@@ -13,9 +13,10 @@ def adapted(tmp_path_factory, private_cache):
     folder = tmp_path_factory.mktemp("adapted")
     model = save_decoder(folder / "model")
     save_adapter(model, folder / "legal")
+    # 5 is the length that an export takes by default, so other tests' export of this model is reused.
     (folder / "recipe.yaml").write_text(
         "{name: tiny, model: {hf: model}, adapters: {lora: {legal: ./legal}, max_rank: 4}, "
-        "passes: {page_kv: {block_size: 8, blocks: 20}}, axes: {sequence: {opt: 9, max: 20}}}"
+        "passes: {page_kv: {block_size: 8, blocks: 20}}, axes: {sequence: {opt: 5, max: 20}}}"
     )
     return model, tensorsmith.compile(folder / "recipe.yaml", folder / "artifact")
 

@@ -6,6 +6,8 @@ import openai
 import pytest
 import torch
 
+from tensorsmith.runtime.decoding.chat import ChatTemplate
+from tensorsmith.runtime.engine import decoder_of
 from tests.decoders import make_tokenizer, source_logits
 from tests.lora import with_adapter
 
@@ -153,8 +155,55 @@ def test_chat_with_text_parts_goes_on_to_the_end_of_the_pool(client, engine, str
     (done,) = engine.generate(engine.chat_prompt(MESSAGES), 999, "legal", ignore_eos=True)
     assert [(each.message.content, each.finish_reason) for each in answer.choices] == summary([done])
     assert (answer.usage.prompt_tokens, answer.usage.total_tokens) == (done.prompt_tokens, 160)
-    again = [*messages[:1], answer.choices[0].message.model_dump(exclude={"parsed"}) | {"content": "a"}]
+    again = [*messages[:1], answer.choices[0].message.model_dump() | {"content": "a"}]
     assert chat(client, stream, model="tiny", messages=again, max_tokens=1).model == "tiny"
+
+
+def test_an_answer_of_the_packages_stream_helper_can_be_sent_back(client):
+    options = {"model": "tiny", "max_tokens": 3, "temperature": 0, "stop": "never"}
+    with client.chat.completions.stream(messages=MESSAGES, **options) as stream:
+        said = stream.until_done().current_completion_snapshot.choices[0].message
+    plain = {"role": "assistant", "content": said.content}
+    answers = [
+        client.chat.completions.create(messages=[*MESSAGES, each], **options).choices
+        for each in (said, said.model_dump(), plain)
+    ]
+    assert answers[0] == answers[1] == answers[2]
+
+
+def test_a_template_sees_the_requests_variables(server, engine, monkeypatch):
+    template = ChatTemplate(b"{{ messages[0].content }}{{ ' the mill' if not thinks }}", {})
+    monkeypatch.setattr(decoder_of(server.service.release().engine), "_chat", template)
+    body = {"model": "tiny", "messages": MESSAGES, "temperature": 0, "max_tokens": 9}
+    for thinks, text in ((True, "Count é"), (False, "Count é the mill")):
+        answer = server.post(
+            "/v1/chat/completions", body | {"chat_template_kwargs": {"thinks": thinks}}
+        ).json()
+        (done,) = engine.generate(make_tokenizer().encode(text, add_special_tokens=False), 9)
+        assert answer["choices"][0]["message"]["content"] == done.text
+        assert answer["usage"]["prompt_tokens"] == done.prompt_tokens
+    misspelt = server.post("/v1/chat/completions", body | {"chat_template_kwargs": {"think": True}})
+    assert misspelt.status == 400 and "'think'" in misspelt.json()["error"]["message"]
+
+
+def test_each_chunk_can_count_its_choices_tokens(client):
+    chunks = client.chat.completions.create(
+        model="tiny",
+        messages=MESSAGES,
+        n=2,
+        max_tokens=30,
+        seed=3,
+        stream=True,
+        stream_options={"include_usage": True, "continuous_usage_stats": True},
+        extra_body=ON | {"return_token_ids": True},
+    )
+    (*chunks, last), counts = chunks, [0, 0]
+    for chunk in chunks:
+        (choice,) = chunk.choices
+        counts[choice.index] += len(choice.token_ids)
+        assert chunk.usage.completion_tokens == counts[choice.index]
+        assert chunk.usage.total_tokens == last.usage.prompt_tokens + counts[choice.index]
+    assert (counts, last.usage.completion_tokens) == ([30, 30], 60)
 
 
 @both

@@ -2,9 +2,11 @@
 
 import asyncio
 import json
+import shutil
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import openai
 import pytest
@@ -15,6 +17,7 @@ from tensorsmith.runtime.decoding import pump
 from tensorsmith.runtime.decoding.stepper import PagedStepper
 from tests.decoders import save_decoder
 from tests.servers import serve, until
+from tests.serving.shipping.models import rewrite
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
@@ -153,19 +156,29 @@ def test_a_swap_waits_for_the_last_token_and_replicas_share_the_choices(adapted,
         until(lambda: all(each._executor is None for each in old.engine._replicas))
 
 
-@pytest.mark.parametrize(
-    "split",
-    ["null", pytest.param("{pipeline: 2}", marks=[pytest.mark.mpi, pytest.mark.heavy, pytest.mark.slow])],
-)
-def test_a_model_without_a_tokenizer_takes_and_gives_ids(engine, tmp_path, split):
-    save_decoder(tmp_path / "model", tokenizer=False)
-    (tmp_path / "recipe.yaml").write_text(
-        f"{{name: tiny, model: {{hf: model}}, passes: {{page_kv: {{blocks: 20}}, split: {split}}}, "
-        "axes: {sequence: {opt: 9, max: 20}}}".replace(", split: null", "")
+def stripped(artifact, folder):
+    def change(manifest):
+        return replace(manifest, decoder=replace(manifest.decoder, text_files=[]))
+
+    return rewrite(shutil.copytree(artifact, folder / "artifact"), change)
+
+
+def split(_, folder):
+    save_decoder(folder / "model", tokenizer=False)
+    (folder / "recipe.yaml").write_text(
+        "{name: tiny, model: {hf: model}, passes: {page_kv: {blocks: 20}, split: {pipeline: 2}}, "
+        "axes: {sequence: {opt: 9, max: 20}}}"
     )
+    return tensorsmith.compile(folder / "recipe.yaml", folder / "artifact")
+
+
+@pytest.mark.parametrize(
+    "make", [stripped, pytest.param(split, marks=[pytest.mark.mpi, pytest.mark.heavy, pytest.mark.slow])]
+)
+def test_a_model_without_a_tokenizer_takes_and_gives_ids(adapted, engine, tmp_path, make):
     prompts = [[n, 9] * n for n in range(1, 6)]
     expected = [each.token_ids for each in engine.generate(prompts, 12, ignore_eos=True)]
-    with serve(tensorsmith.compile(tmp_path / "recipe.yaml", tmp_path / "artifact"), threads=2) as server:
+    with serve(make(adapted[1], tmp_path), threads=2) as server:
         body = LONG | {"prompt": prompts, "max_tokens": 12, "logprobs": 0}
         choices = server.post(TEXT, body).json()["choices"]
         assert [(each["text"], each["token_ids"]) for each in choices] == [("", ids) for ids in expected]

@@ -63,6 +63,7 @@ ONLY = {
         "logprobs": [1],
         "top_logprobs": [2],
         "max_completion_tokens": [0],
+        "chat_template_kwargs": [[], {"messages": []}, {"self": 1}, {"tools": [{}]}],
         "messages": [None, [], "a", [{"role": "user", "content": "\x01" * 300}]],
     },
 }
@@ -90,6 +91,16 @@ def test_bad_values(server, path):
 def test_values_that_conflict(server):
     assert refusal(server, TEXT, echo=True, logprobs=0)["param"] == "echo"
     assert refusal(server, CHAT, max_completion_tokens=3)["param"] == "max_tokens"
+    alone = refusal(server, TEXT, stream_options={"continuous_usage_stats": True})
+    assert alone["param"] == "stream_options.continuous_usage_stats"
+
+
+def test_only_a_prompt_that_is_too_long_has_the_code_for_it(server):
+    for size in (161, 257, 70_000):
+        assert refusal(server, TEXT, prompt="\x01" * size)["code"] == "context_length_exceeded"
+    messages = [{"role": "user", "content": "\x01" * 300}]
+    assert refusal(server, CHAT, messages=messages)["code"] == "context_length_exceeded"
+    assert refusal(server, TEXT, prompt=[331])["code"] is None
 
 
 @pytest.mark.parametrize(
