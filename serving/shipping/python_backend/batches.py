@@ -43,7 +43,12 @@ class Batches:
                 responses[number] = self._wire.failure(error)
         while numbers := list(waiting):
             taken = [numbers[place] for place in self._joiner.take(list(waiting.values()))]
-            responses.update(zip(taken, self._run([waiting.pop(number) for number in taken]), strict=True))
+            try:
+                outcomes = self._joiner.run(self._engine.run, [waiting.pop(number) for number in taken])
+                for number, outcome in zip(taken, outcomes, strict=True):
+                    responses[number] = self._respond(requests[number], outcome)
+            except Exception as error:
+                responses.update({number: self._wire.failure(error) for number in taken})
         return [responses[number] for number in range(len(requests))]
 
     def _admit(self, request: Request) -> joining.Request:
@@ -65,21 +70,13 @@ class Batches:
             inputs[name] = inputs[name].reshape(())
         return self._joiner.admit(inputs, adapter)
 
-    def _run(self, requests: Sequence[joining.Request]) -> list[Response]:
-        wire = self._wire
-        try:
-            return [
-                wire.failure(each) if isinstance(each, Exception) else self._respond(each)
-                for each in self._joiner.run(self._engine.run, requests)
-            ]
-        except Exception as error:
-            return [wire.failure(error) for _ in requests]
-
-    def _respond(self, outputs: Batch) -> Response:
+    def _respond(self, request: Request, outcome: Batch | Exception) -> Response:
         """Triton has no scalars, so one gets the shape [1]."""
-        whole = {name: np.ascontiguousarray(array) for name, array in outputs.items()}
+        if isinstance(outcome, Exception):
+            return self._wire.failure(outcome)
+        whole = {name: np.ascontiguousarray(array) for name, array in outcome.items()}
         return self._wire.response(
-            {name: array[None] for name, array in whole.items()} if self._wrapped else whole
+            request, {name: array[None] for name, array in whole.items()} if self._wrapped else whole
         )
 
 

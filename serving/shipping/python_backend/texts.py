@@ -50,7 +50,7 @@ class Texts:
     def _serve(self, request: Request, sender: Sender) -> None:
         try:
             try:
-                last = self._generate(self._read(request), sender)
+                last = self._generate(request, sender)
             except Exception as error:
                 last = self._wire.failure(error)
             self._wire.send(sender, last)
@@ -69,16 +69,20 @@ class Texts:
         echoes = not flags.get(names.EXCLUDE_INPUT, streams or text is None)
         if echoes and (streams or text is None):
             raise InputError(f"{names.EXCLUDE_INPUT} cannot be false for a stream, or with {names.IDS}")
+        parameters = self._wire.parameters(request)
+        # /generate answers with the request's `id`, and passes that on as a parameter too.
+        parameters.pop("id", None)
         return Order(
             decoder_of(self._engine).prompts.one(given[names.IDS] if text is None else text),
-            read_sampling(self._wire.parameters(request), _text(given, names.SAMPLING)),
+            read_sampling(parameters, _text(given, names.SAMPLING)),
             streams,
             text if text and echoes else "",
             [spec.name for spec in names.ON_REQUEST if flags.get(f"return_{spec.name}")],
         )
 
-    def _generate(self, order: Order, sender: Sender) -> Response:
+    def _generate(self, request: Request, sender: Sender) -> Response:
         """Sends every response but the last, which it returns."""
+        order = self._read(request)
         unsent: list[Piece] = []
         looked = time.monotonic()
         with self._engine.stream(order.tokens, **order.options) as stream:
@@ -87,12 +91,13 @@ class Texts:
                 if piece.finish_reason:
                     break
                 if order.streams:
-                    self._wire.send(sender, self._wire.response(_outputs(order, [unsent.pop()])), last=False)
+                    response = self._wire.response(request, _outputs(order, [unsent.pop()]))
+                    self._wire.send(sender, response, last=False)
                 if time.monotonic() - looked > SECONDS_BETWEEN_LOOKS:
                     if sender.is_cancelled():
                         return self._wire.cancelled()
                     looked = time.monotonic()
-        return self._wire.response(_outputs(order, unsent))
+        return self._wire.response(request, _outputs(order, unsent))
 
     def __enter__(self) -> Self:
         return self

@@ -40,8 +40,10 @@ class Wire:
             raise InputError("the request's parameters are not valid UTF-8 text and finite numbers") from None
         return {key: value for key, value in given.items() if not key.startswith("triton_")}
 
-    def response(self, outputs: Batch) -> Response:
-        tensors = [self._api.Tensor(name, array) for name, array in outputs.items()]
+    def response(self, request: Request, outputs: Batch) -> Response:
+        """Only what was asked for. Given any other output, a sender's client waits for ever."""
+        wanted = request.requested_output_names()
+        tensors = [self._api.Tensor(name, array) for name, array in outputs.items() if name in wanted]
         return self._api.InferenceResponse(tensors)
 
     def failure(self, error: Exception) -> Response:

@@ -17,6 +17,7 @@ DENSE = "dense (float[batch, 5] x) => (float[batch, 3] y) { m = MatMul(x, w) y =
 SCORE = """score (float[batch, 5] x) => (float[batch] y) {
     m = MatMul(x, w) axis = Constant<value = int64[1] {1}>() y = ReduceSum<keepdims = 0>(m, axis)
 }"""
+PAIR = SCORE.replace("(float[batch] y)", "(float[batch] y, float[batch, 3] m)")
 CENTRED = """centred (float[batch, 5] x) => (float[batch, 3] y) {
     m = MatMul(x, w) axis = Constant<value = int64[1] {0}>() mean = ReduceMean(m, axis) y = Sub(m, mean)
 }"""

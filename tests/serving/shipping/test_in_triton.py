@@ -30,6 +30,14 @@ pytestmark = pytest.mark.skipif(
 RANKER = Path(__file__).parents[3] / "recipes/ranker"
 ONE_THREAD = 'parameters { key: "threads" value { string_value: "1" } }\n'
 PROMPT = "The river ran past é"
+TELLS_ITS_COUNTERS = """
+import json, pathlib
+
+class TritonPythonModel(TritonPythonModel):
+    def finalize(self):
+        pathlib.Path(__file__).with_name("counters.json").write_text(json.dumps(self._answerer._engine.stats()))
+        super().finalize()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +56,7 @@ def triton(tmp_path_factory, ranker, compiled_decoder):
     ship(
         tensorsmith.compile(write_tiered(folder / "tiered"), folder / "tiered/out"), repository, name="tiered"
     )
-    for name in ("DENSE", "CENTRED", "TOTAL"):
+    for name in ("DENSE", "CENTRED", "TOTAL", "PAIR"):
         artifact = models.compile_graph(folder / name, getattr(models, name))
         ship(artifact, repository, name=name.lower(), backend="python")
     for config in repository.glob("*/config.pbtxt"):
@@ -156,6 +164,21 @@ def test_batched_rows_rows_that_mix_and_scalars(triton):
         list(threads.map(check, range(1, 33)))
 
 
+def test_a_request_gets_only_the_outputs_that_it_names(triton):
+    from tritonclient import grpc
+
+    x, results = normal(3, 5), SimpleQueue()
+    with grpc.InferenceServerClient(f"{LOOPBACK}:{triton.grpc_port}") as client:
+        options = {"outputs": [grpc.InferRequestedOutput("y")], "client_timeout": 60}
+        found = client.infer("pair", inputs_of(grpc, {"x": x}), **options)
+        assert found.as_numpy("m") is None
+        np.testing.assert_allclose(found.as_numpy("y"), (x @ models.WEIGHT).sum(1), atol=1e-5)
+        client.start_stream(lambda result, error: results.put(error or result))
+        inputs = inputs_of(grpc, {"input_ids": [5, 6], "return_token_ids": [True]})
+        client.async_stream_infer("tiny", inputs, outputs=[grpc.InferRequestedOutput("token_ids")])
+        assert [each.name for each in results.get(timeout=60).get_response().outputs] == ["token_ids"]
+
+
 def test_a_decoder_writes_what_pytorch_does(triton, compiled_decoder):
     import torch
 
@@ -190,31 +213,37 @@ def test_a_decoder_samples_and_refuses(triton):
 
     first, again, other = (generate(temperature=0.9, top_p=0.95, seed=seed) for seed in (1, 1, 2))
     assert first[0] == 200 and first == again != other
+    # As in Triton's own examples.
+    status, body = post(
+        triton, "tiny/generate", {"id": "42", "text_input": "a", "parameters": {"stream": False}}
+    )
+    assert (status, json.loads(body).get("id")) == (200, "42")
     for wrong in ({"best_of": 2}, {"temperature": -1}, {"lora_name": "legal"}):
         assert generate(**wrong)[0] == 400
     status, body = post(triton, "tiny/generate", {"text_input": "river " * 400})
     assert status == 400 and "Shorten it" in body
 
 
-def test_cancelled_requests_stop_generating(triton):
+def test_cancelled_requests_stop_generating_and_free_their_blocks(compiled_decoder, tmp_path):
     from tritonclient import grpc
 
-    def seconds(cancel):
-        """From the first token of many long requests, which the pool runs one at a time, to a later one's end."""
-        results = SimpleQueue()
-        batch = {"text_input": np.array([b"The"], object), "stream": [True]}
+    version = Path(ship(compiled_decoder[1], tmp_path / "models").path)
+    with (version / "model.py").open("a") as model:
+        model.write(TELLS_ITS_COUNTERS)
+    results, batch = SimpleQueue(), {"text_input": np.array([b"The"], object), "stream": [True]}
+    with serve_repository(tmp_path / "models") as triton:
         with grpc.InferenceServerClient(f"{LOOPBACK}:{triton.grpc_port}") as client:
             client.start_stream(lambda result, error: results.put(error))
             for _ in range(60):
                 parameters = {"max_tokens": 150, "ignore_eos": True}
                 client.async_stream_infer("tiny", inputs_of(grpc, batch), parameters=parameters)
             assert results.get(timeout=60) is None
-            started = time.monotonic()
-            client.stop_stream(cancel_requests=cancel)
-        assert post(triton, "tiny/generate", {"input_ids": [5] * 150})[0] == 200
-        return time.monotonic() - started
-
-    assert seconds(cancel=True) < seconds(cancel=False) / 2
+            client.stop_stream(cancel_requests=True)
+        # It needs the whole pool, and so ends after the others.
+        assert post(triton, "tiny/generate", {"input_ids": [5] * 155})[0] == 200
+    counters = json.loads((version / "counters.json").read_text())
+    assert counters["cancellations"] and counters["generated_tokens"] < 30 * 150
+    assert counters["blocks_in_use"] == 0
 
 
 def test_a_running_server_takes_the_next_version_and_drops_no_request(tmp_path):

@@ -20,6 +20,8 @@ from tests.serving.shipping import models
 from tests.serving.shipping.configs import read_config
 from tests.towers import tower_batch, tower_logits
 
+OUTPUTS = ["logits", "text_output", "token_ids", "finish_reason"]
+
 
 class Tensor:
     def __init__(self, name, array):
@@ -40,7 +42,8 @@ class TritonError(SimpleNamespace):
 class Request:
     """It is its own sender."""
 
-    def __init__(self, tensors, cancelled=False, **parameters):
+    def __init__(self, tensors, cancelled=False, outputs=OUTPUTS, **parameters):
+        self.requested_output_names = lambda: outputs
         self.inputs = lambda: [Tensor(name, np.asarray(array)) for name, array in tensors.items()]
         self.parameters, self.is_cancelled = lambda: json.dumps(parameters), lambda: cancelled
         self.get_response_sender = lambda: self
@@ -137,13 +140,14 @@ def test_a_decoder_generates_streams_and_is_cancelled(compiled_decoder, start, m
     given = {"input_ids": prompt, "return_token_ids": [True], "return_finish_reason": [True]}
     greedy = {"temperature": 0, "max_tokens": 6}
     requests = whole, streamed, cancelled, both, garbled = (
-        Request(given, **greedy),
+        Request(given, id="7", **greedy),
         Request(given | {"stream": [True]}, **greedy),
         Request(given, cancelled=True, **greedy),
         Request(given | {"text_input": [b"a"]}),
         Request({"text_input": [b"\xff"]}),
     )
-    model.execute(requests)
+    model.execute([*requests, picky := Request(given, outputs=["token_ids"], **greedy)])
+    assert list(picky.responses()[0]) == ["token_ids"]
     expected = source.generate(torch.tensor([prompt]), max_new_tokens=6, do_sample=False)[0, 4:].tolist()
     (found,), pieces = whole.responses(), streamed.responses()
     assert found["token_ids"].tolist() == [each["token_ids"].item() for each in pieces] == expected
