@@ -23,6 +23,7 @@ from tensorsmith.runtime.executors.base import Pins
 from tensorsmith.runtime.executors.steps import BoundSteps
 from tensorsmith.runtime.tables.huge_pages import read_into_huge_pages
 from tensorsmith.runtime.tables.store import OpenTables, file_error
+from tensorsmith.runtime.tables.totals import add_tables
 from tensorsmith.runtime.threads import usable_cpus
 from tensorsmith.signature import Batch
 
@@ -78,7 +79,8 @@ class CpuExecutor:
             self.vector_path = kernels.vector_path()
             options.register_custom_ops_library(str(kernels.library_path()))
         # The session reads these arrays in place, so they live as long as it does.
-        arrays = {} if maps_tables else read_into_huge_pages(folder / f"{target.model}.data", target.tables)
+        arrays = read_into_huge_pages(folder / f"{target.model}.data", [] if maps_tables else target.tables)
+        self._copied = arrays.figures
         self._tables = {
             name: onnxruntime.OrtValue.ortvalue_from_numpy(array) for name, array in arrays.items()
         }
@@ -129,7 +131,8 @@ class CpuExecutor:
         return BoundSteps(self, pool, vocabulary, slots)
 
     def stats(self) -> dict[str, Any]:
-        return {"vector_path": self.vector_path} | ({"tables": self._stored.stats()} if self._stored else {})
+        tables = {"tables": self._stored.stats() if self._stored else {}, "copied_tables": self._copied}
+        return {"vector_path": self.vector_path} | add_tables([tables])
 
     def close(self) -> None:
         """Frees the weights now, for an owner that knows that no call is in flight."""

@@ -7,10 +7,10 @@ import io
 import mmap
 import os
 import weakref
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from tensorsmith.artifact.manifest import REPAIR, TableFileRecord
 from tensorsmith.errors import ArtifactError, RunError
 from tensorsmith.runtime import kernels
 from tensorsmith.runtime.tables.sharing import Region, shared_memory
+from tensorsmith.runtime.tables.totals import add_tables
 
 PAGE = 4096
 READ_BYTES, CHECK_BYTES = 1024 * PAGE, 16 * PAGE
@@ -77,24 +78,28 @@ class OpenTables:
         finally:
             self._native.tensorsmith_offer_tables(None)
 
-    def stats(self) -> dict[str, dict[str, int]]:
-        """By table. All are numbers that add up over ranks and replicas."""
-        tables: dict[str, Counter[str]] = {}
-        for number, (record, image) in enumerate(zip(self._records, self._images, strict=True)):
-            counts = {
-                name: self._native.tensorsmith_table_count(self._shelf, number, index)
-                for index, name in enumerate(COUNTERS)
-            }
-            tables.setdefault(record.name, Counter()).update(
-                hits=counts["pinned_hits"] + counts["cache_hits"],
-                **counts,
-                pinned_rows=record.pinned_rows,
-                cached_rows=record.cached_rows,
-                resident_bytes=record.resident_bytes,
-                shared_bytes=record.image_bytes * image.shared,
-                huge_page_bytes=record.image_bytes * image.huge_pages,
-            )
-        return {name: dict(counts) for name, counts in tables.items()}
+    def stats(self) -> dict[str, dict[str, Any]]:
+        """By table. Slices of one table add up."""
+        each = (
+            {"tables": {record.name: self._figures(number)}} for number, record in enumerate(self._records)
+        )
+        tables: dict[str, dict[str, Any]] = add_tables(each)["tables"]
+        return tables
+
+    def _figures(self, number: int) -> dict[str, Any]:
+        record = self._records[number]
+        counts = {
+            name: self._native.tensorsmith_table_count(self._shelf, number, index)
+            for index, name in enumerate(COUNTERS)
+        }
+        return {
+            "hits": counts["pinned_hits"] + counts["cache_hits"],
+            **counts,
+            "pinned_rows": record.pinned_rows,
+            "cached_rows": record.cached_rows,
+            **self._images[number].figures(),
+            "resident_bytes": record.resident_bytes,
+        }
 
 
 def file_error(message: str) -> ArtifactError | None:

@@ -13,7 +13,7 @@ def add_tables(stats: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     """Those of `KEYS` that any has. Numbers add up, and the first words stand."""
     totals: dict[str, dict[str, dict[str, Any]]] = {}
     for each in stats:
-        for key in (key for key in KEYS if key in each):
+        for key in (key for key in KEYS if each.get(key)):
             tables = totals.setdefault(key, {})
             for name, figures in each[key].items():
                 total = tables.setdefault(name, {})

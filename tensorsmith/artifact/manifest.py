@@ -14,6 +14,7 @@ from tensorsmith.decoder import DecoderRecord
 from tensorsmith.errors import ArtifactError
 from tensorsmith.gpu import GpuRecord
 from tensorsmith.hashing import hash_file, hash_json
+from tensorsmith.progress import Advance, ignore
 from tensorsmith.signature import Axis, Signature, TensorSpec
 from tensorsmith.split import Meeting, SplitRecord
 
@@ -26,8 +27,8 @@ class FileRecord:
     bytes: int
 
     @classmethod
-    def of(cls, path: Path) -> FileRecord:
-        return cls(hash_file(path), path.stat().st_size)
+    def of(cls, path: Path, advance: Advance = ignore) -> FileRecord:
+        return cls(hash_file(path, advance), path.stat().st_size)
 
 
 @dataclass(frozen=True)
@@ -187,7 +188,9 @@ class Manifest:
     def target_bytes(self, target: str) -> int:
         return sum(self.files[name].bytes for name in self.files_of(target))
 
-    def verify(self, folder: Path, names: Iterable[str], *, hash_tables: bool = False) -> None:
+    def verify(
+        self, folder: Path, names: Iterable[str], *, hash_tables: bool = False, advance: Advance = ignore
+    ) -> None:
         """Raises `ArtifactError` unless each of `names` is as it was written.
 
         Without `hash_tables`, only the size of a table file counts. Whoever reads one checks what it reads.
@@ -198,7 +201,7 @@ class Manifest:
                 if name.endswith(TABLE_SUFFIX) and not hash_tables:
                     found = replace(expected, bytes=path.stat().st_size)
                 else:
-                    found = FileRecord.of(path)
+                    found = FileRecord.of(path, advance)
             except OSError as error:
                 problem = (
                     "is missing"

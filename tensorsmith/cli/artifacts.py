@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import sys
 from contextlib import redirect_stdout
@@ -13,7 +12,7 @@ import typer
 
 from tensorsmith.cli.options import AsJson, Folder, Verbose
 from tensorsmith.cli.terminal import TerminalProgress, show_json, show_lines, show_table
-from tensorsmith.errors import ArtifactError, GateError
+from tensorsmith.errors import GateError
 from tensorsmith.progress import Progress
 from tensorsmith.units import format_bytes
 
@@ -22,7 +21,6 @@ if TYPE_CHECKING:
     from tensorsmith.artifact.manifest import Manifest
     from tensorsmith.decoder import DecoderRecord
 
-CHUNK_BYTES = 1 << 20
 WATCHED_BYTES = 256 << 20
 
 
@@ -65,25 +63,12 @@ def inspect(folder: Folder, as_json: AsJson = False, verbose: Verbose = False) -
 def _hash_tables(folder: Path, manifest: Manifest) -> None:
     """`verify` has checked their sizes. One file may take an hour, so the progress is counted within it."""
     from tensorsmith.artifact import TABLE_SUFFIX
-    from tensorsmith.artifact.manifest import REPAIR
 
     for name, written in manifest.files.items():
-        if not name.endswith(TABLE_SUFFIX):
-            continue
-        path, digest = folder / name, hashlib.sha256()
-        progress = TerminalProgress() if written.bytes >= WATCHED_BYTES else Progress()
-        title = f"Hash {name}, {format_bytes(written.bytes)}"
-        try:
-            with progress.stage(title, written.bytes) as advance, path.open("rb") as file:
-                while chunk := file.read(CHUNK_BYTES):
-                    digest.update(chunk)
-                    advance(len(chunk))
-        except OSError as error:
-            raise ArtifactError(f"{path} cannot be read ({error.strerror}). {REPAIR}") from None
-        if (found := digest.hexdigest()) != written.sha256:
-            raise ArtifactError(
-                f"{path} was altered: its sha256 hash is {found[:12]}…, not {written.sha256[:12]}…. {REPAIR}"
-            )
+        if name.endswith(TABLE_SUFFIX):
+            progress = TerminalProgress() if written.bytes >= WATCHED_BYTES else Progress()
+            with progress.stage(f"Hash {name}, {format_bytes(written.bytes)}", written.bytes) as advance:
+                manifest.verify(folder, [name], hash_tables=True, advance=advance)
 
 
 def _describe_decoder(record: DecoderRecord) -> list[str]:

@@ -14,6 +14,7 @@ from tensorsmith.runtime.executors.cpu import CpuExecutor
 from tensorsmith.runtime.executors.peers import Peers
 from tensorsmith.runtime.executors.segments.agenda import Agenda
 from tensorsmith.runtime.executors.steps import BoundSteps
+from tensorsmith.runtime.tables.totals import add_tables
 from tensorsmith.signature import Array, Batch
 
 
@@ -47,7 +48,7 @@ class HostSegments:
         )
 
     def stats(self) -> dict[str, Any]:
-        return self._segments[0].stats()
+        return self._segments[0].stats() | add_tables(each.stats() for each in self._segments)
 
     def _meet(self, name: str, kind: str, x: Array) -> Array:
         with self._peers.together(name):

@@ -99,6 +99,7 @@ def test_two_engines_hold_one_copy_of_an_ordinary_table_and_of_pinned_rows(tmp_p
     engines = [tensorsmith.load(path) for path in paths]
     pinned = engines[1].stats()["tables"]["table"]["shared_bytes"]
     assert pinned > 1 << 20
+    assert engines[0].stats()["copied_tables"]["table"]["shared_bytes"] == table.nbytes
     code = "import sys, tensorsmith; held = list(map(tensorsmith.load, sys.argv[1:])); print(flush=True); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", code, *paths], **pipes) as other:

@@ -11,6 +11,7 @@ from tensorsmith.artifact.table_file import rows_in_page
 from tensorsmith.dialect.table_layout import Layout
 from tensorsmith.errors import ArtifactError
 from tensorsmith.runtime.executors.cpu import CpuExecutor
+from tensorsmith.runtime.tables.store import COUNTERS
 from tests.stored_tables import build, one_table, open_model, random_table, shuffled
 
 ROWS, DIM = 20_000, 24
@@ -38,7 +39,8 @@ def look_up(executor, ids):
     """What it adds to the counters."""
     before = executor.stats()["tables"]["t"]
     np.testing.assert_array_equal(executor.run({"ids": ids})["y0"], TABLE[ids])
-    return {name: count - before[name] for name, count in executor.stats()["tables"]["t"].items()}
+    after = executor.stats()["tables"]["t"]
+    return {name: after[name] - before[name] for name in ("hits", *COUNTERS)}
 
 
 def overwrite(path, offset, content):
