@@ -6,25 +6,23 @@ import importlib
 import os
 import pickle
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, cast
 
-from benchmarks.language.contender import Logits, Timing, Tokens
-
-ROOT = Path(__file__).parents[3]
+ROOT = Path(__file__).parents[2]
+QUIET = {"ORT_DISABLE_TELEMETRY": "1", "OLIVE_DISABLE_TELEMETRY": "1", "CI": "true", "TQDM_DISABLE": "1"}
+"""No peer reports home. Olive and OpenVINO take `CI` to mean that."""
 
 
 class Remote:
     def __init__(self, requests: IO[bytes], replies: IO[bytes]) -> None:
         self._requests, self._replies = requests, replies
 
-    def generate(self, prompts: list[Tokens], new_tokens: int) -> Timing:
-        return cast(Timing, self.ask("generate", prompts, new_tokens))
-
-    def logits(self, tokens: Tokens) -> Logits:
-        return cast(Logits, self.ask("logits", tokens))
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        return partial(self.ask, method)
 
     def ask(self, *request: object) -> Any:
         _send(self._requests, request)
@@ -36,10 +34,10 @@ class Remote:
 
 @contextmanager
 def start(python: Path, module: str, **settings: object) -> Iterator[Remote]:
-    """The `Peer(**settings)` of a module in this package, run by `python`."""
+    """The `Peer(**settings)` of `module`, run by `python`."""
     command, pipe = [str(python), "-m", __name__], subprocess.PIPE
     # NumPy only picks the best token, and must not start threads beside the engine's.
-    variables = os.environ | {"ORT_DISABLE_TELEMETRY": "1", "OPENBLAS_NUM_THREADS": "1"}
+    variables = os.environ | QUIET | {"OPENBLAS_NUM_THREADS": "1"}
     with subprocess.Popen(command, cwd=ROOT, env=variables, stdin=pipe, stdout=pipe) as process:
         remote = Remote(cast(IO[bytes], process.stdin), cast(IO[bytes], process.stdout))
         remote.ask(module, settings)
@@ -56,7 +54,7 @@ def main() -> None:
     requests, replies = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     module, settings = pickle.load(requests)
-    peer = importlib.import_module(f"{__package__}.{module}").Peer(**settings)
+    peer = importlib.import_module(module).Peer(**settings)
     _send(replies, None)
     while requests.peek(1):
         method, *arguments = pickle.load(requests)
