@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from tensorsmith.compiler.adapters.switching import Switching, routing_policy
-from tensorsmith.compiler.data import load_datasets
+from tensorsmith.compiler.data import Dataset, load_datasets
+from tensorsmith.compiler.data.log_sample import sample_log
 from tensorsmith.compiler.data.windows import Author, generate_windows, load_windows, synthetic_windows
 from tensorsmith.compiler.export.source import Source
 from tensorsmith.compiler.recipe import GENERATED, RecipeFile
@@ -29,6 +30,11 @@ from tensorsmith.errors import RecipeError
 from tensorsmith.progress import Progress
 from tensorsmith.runtime.timing import Latency
 from tensorsmith.signature import Batch, Signature
+
+SEEN_ROWS = (
+    "only rows that the access log reads were checked after rounding, so the gates may flatter the result. "
+    "Give data.validation from later traffic"
+)
 
 
 @dataclass(frozen=True)
@@ -60,6 +66,8 @@ def gather_for_batches(
             key=("data", "calibration"),
         )
     calibration, data = load_datasets(file, signature, source.preprocessing)
+    hashes = [each.hashes for each in (calibration, data) if each]
+    data = data or _from_log(file, source, signature)
     judge = Judge(recipe.gates, signature, is_lossy(recipe))
     judge.check_recipe(has_labels=bool(data and data.labels))
     answers = reference.record_answers(source, signature, data, progress)
@@ -71,8 +79,16 @@ def gather_for_batches(
             latency = exam.time_at_opt(run)
 
     given = calibration and Calibration(calibration.batches, calibration.description, calibration.notes)
-    hashes = [each.hashes for each in (calibration, data) if each]
     return Evidence(judge, exam, (lambda: given) if given else None, hashes, latency)
+
+
+def _from_log(file: RecipeFile, source: Source, signature: Signature) -> Dataset | None:
+    passes = file.recipe.passes
+    if passes.place_tables is None or passes.place_tables.access_log is None:
+        return None
+    path = file.resolve(passes.place_tables.access_log)
+    data = sample_log(path, file.portable(path), signature, source.preprocessing)
+    return replace(data, notes=[*data.notes, SEEN_ROWS]) if passes.quantize_tables else data
 
 
 def gather_for_decoder(

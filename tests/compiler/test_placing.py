@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -10,17 +11,23 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import tensorsmith
 from tensorsmith import RecipeError
+from tensorsmith.compiler import out_of_core
 from tensorsmith.compiler.data import access_log
 from tensorsmith.compiler.data.access_log import open_log
+from tensorsmith.compiler.data.log_sample import sample_log
 from tensorsmith.compiler.data.windows import pools
+from tensorsmith.compiler.evidence import SEEN_ROWS
 from tensorsmith.compiler.export.source import Preprocessing
+from tensorsmith.compiler.pipeline import compile_recipe
 from tensorsmith.compiler.placing import ONNX_UNBOUNDED
 from tensorsmith.errors import DataError
+from tensorsmith.progress import Progress
 from tensorsmith.signature import Axis, Signature, TensorSpec
 from tests.onnx_files import normal, parse
 
 ROWS, USERS = 20_011, 97
 WEIGHTS = {"items": normal(ROWS, 19), "users": normal(USERS, 19)}
+BY_USE = {"quantize_tables": {"default": "by_use", "ratio": 3}}
 GRAPH = """
     ranker (int64[batch, n] history, int64[batch] user, float[batch, 19] dense) => (float[batch, 19] y) {
         axis = Constant <value_ints = [1]> ()
@@ -49,7 +56,7 @@ def folder(tmp_path):
     return tmp_path
 
 
-def build(folder, passes=None, targets=("cpu",), **placing):
+def write(folder, passes=None, targets=("cpu",), **placing):
     recipe = {
         "model": {"onnx": "model.onnx"},
         "axes": {"batch": {"opt": 2, "max": 4}, "n": {"opt": 3, "max": 5}},
@@ -57,7 +64,11 @@ def build(folder, passes=None, targets=("cpu",), **placing):
         "targets": list(targets),
     }
     (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))
-    artifact = tensorsmith.compile(folder / "recipe.yaml", folder / "artifact")
+    return folder / "recipe.yaml"
+
+
+def build(folder, *arguments, **options):
+    artifact = tensorsmith.compile(write(folder, *arguments, **options), folder / "artifact")
     return json.loads((artifact / "manifest.json").read_text())
 
 
@@ -97,7 +108,7 @@ def test_the_log_feeds_the_id_and_how_it_is_cut_does_not_change_its_counts(folde
     assert second["id"] != first["id"] and second["sources"]["log"] != first["sources"]["log"]
 
 
-@pytest.mark.parametrize("passes", [{}, {"quantize_tables": {"default": "by_use", "ratio": 3}}])
+@pytest.mark.parametrize("passes", [{}, BY_USE])
 def test_the_minimum_that_a_refusal_names_compiles(folder, passes):
     placing = {"access_log": "log"} if passes else {}
     with pytest.raises(RecipeError, match=r"recipe.yaml:\d+: .*the minimum is") as raised:
@@ -107,6 +118,62 @@ def test_the_minimum_that_a_refusal_names_compiles(folder, passes):
     with tensorsmith.load(folder / "artifact") as engine:
         check_answers(engine, traffic(9), 2 if passes else 1e-5)
         assert engine.stats()["tables"]["items"]["misses"] > 100
+
+
+def test_without_validation_data_the_gates_see_the_logs_ids(folder):
+    np.savez(folder / "log/part0.npz", **traffic(0, 0))
+    np.savez(folder / "log/part1.npz", **traffic(1), dense=np.full((400, 19), np.nan))
+    build(folder, BY_USE, access_log="log")
+    data = json.loads((folder / "artifact/validation.json").read_text())["targets"]["cpu"]["data"]
+    assert data["description"].startswith("128 rows of the access log") and not data["synthetic"]
+    assert data["notes"] == ["log: 'dense' is missing or not finite, so synthetic values stand in", SEEN_ROWS]
+    kept = np.load(folder / "artifact/sample.npz")
+    logged = {tuple(row) for seed in range(1, 5) for row in traffic(seed)["history"]}
+    histories = [tuple(row) for name in kept if name.endswith("input.0") for row in kept[name]]
+    assert histories and logged.issuperset(histories)
+
+
+def test_a_sample_of_the_log_keeps_ids_with_their_offsets(tmp_path):
+    specs = (
+        TensorSpec("ids", "int64", ("n",), offsets="ends"),
+        TensorSpec("scale", "float32", ("n",), offsets="ends"),
+        TensorSpec("ends", "int64", ("bounds",), 0, last_offset=True),
+        TensorSpec("dense", "float32", ("batch", 2), 0),
+    )
+    axes = {"batch": Axis(1, 2, 2), "bounds": Axis(2, 3, 3), "n": Axis(1, 9, 9)}
+    np.savez(tmp_path / "log.npz", ids=[5, 6, 7, 8], ends=[0, 0, 3, 4])
+    data = sample_log(tmp_path / "log.npz", "log", Signature(specs, (), axes, True), Preprocessing())
+    found = [
+        (b["ids"].tolist(), b["ends"].tolist(), b["scale"].shape, b["dense"].shape) for b in data.batches
+    ]
+    assert found == [([5, 6, 7], [0, 0, 3], (3,), (2, 2)), ([8], [0, 1], (1,), (1, 2))]
+
+
+def test_a_build_of_padded_rows_fills_its_bar(folder):
+    shares = {}
+
+    class Bars(Progress):
+        @contextmanager
+        def stage(self, title, total=None):
+            steps = []
+            yield steps.append
+            shares[title] = total and sum(steps) / total
+
+    compile_recipe(write(folder, BY_USE, ["cpu", "onnx"], access_log="log"), folder / "artifact", Bars())
+    assert shares["Build cpu"] == pytest.approx(1, abs=0.01)
+    # It also writes a map.
+    assert shares["Build onnx"] == pytest.approx(1.1, abs=0.02)
+
+
+def test_an_indexed_weight_that_is_no_table_is_said_to_be_outside_the_budget(folder, monkeypatch):
+    monkeypatch.setattr(out_of_core, "SMALLEST_BYTES", 4096)
+    graph = GRAPH.replace(
+        "own = Gather(users, household)", "home = Gather(homes, household) own = Gather(users, home)"
+    )
+    model = parse(graph, **WEIGHTS, homes=np.arange(1000) % USERS)
+    (folder / "model.onnx").write_bytes(model.SerializeToString())
+    (declined,) = build(folder, memory="2 MiB")["passes"][-1]["declined"]
+    assert declined["where"] == "homes" and "7.8 KiB stay in memory, outside the budget" in declined["reason"]
 
 
 def spoilt(name, position, value):
