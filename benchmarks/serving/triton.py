@@ -44,7 +44,12 @@ def is_installed() -> bool:
 
 @contextmanager
 def serve_artifact(
-    artifact: Path, *, threads: int = 1, instances: int = 1, wrap: bool = False
+    artifact: Path,
+    *,
+    threads: int | None = 1,
+    instances: int = 1,
+    wrap: bool = False,
+    options: Sequence[str] = (),
 ) -> Iterator[Triton]:
     """The Python backend over our engine, as `ship` writes it. The model has the recipe's name.
 
@@ -57,8 +62,10 @@ def serve_artifact(
         repository = Path(name, "models")
         config = repository / ship(artifact, repository, backend="python", wrap=wrap).model / "config.pbtxt"
         tuned = config.read_text().replace("count: 1 ", f"count: {instances} ")
-        config.write_text(f'{tuned}parameters {{ key: "threads" value {{ string_value: "{threads}" }} }}\n')
-        with serve_repository(repository, ["--allow-metrics=false"]) as triton:
+        if threads:
+            tuned += f'parameters {{ key: "threads" value {{ string_value: "{threads}" }} }}\n'
+        config.write_text(tuned)
+        with serve_repository(repository, ["--allow-metrics=false", *options]) as triton:
             yield triton
 
 
