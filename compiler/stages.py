@@ -53,13 +53,17 @@ def choose_passes(recipe: Recipe, use: Mapping[str, Use]) -> tuple[list[Pass], l
     plan = weight_plan(recipe)
     quantize = Quantize(plan, from_onnx=from_onnx) if layers else None
     tied = quantize.tied_precisions if quantize else None
+    # A search gives joined layers one precision, so under its plan they are joined as they are here.
+    joined = WeightPlan(plan.weights) if "quantize" in recipe.passes.searched else plan
 
     lossless = [
         Recognise(from_onnx=from_onnx),
-        Fuse(from_onnx=from_onnx, precision_of=plan.precision_of) if recipe.passes.fuse else None,
+        Fuse(from_onnx=from_onnx, precision_of=joined.precision_of) if recipe.passes.fuse else None,
     ]
     lossy = [
-        QuantizeTables(TablePlan(tables.default, tables.tables, tables.ratio), tied, use) if tables else None,
+        QuantizeTables(TablePlan(tables.precision, tables.tables, tables.ratio), tied, use)
+        if tables
+        else None,
         quantize,
     ]
     return [each for each in lossless if each], [each for each in lossy if each]
@@ -70,7 +74,7 @@ def weight_plan(recipe: Recipe) -> WeightPlan:
         return WeightPlan("fp32")
     on_gpus = [name for name in recipe.targets if name in GPU_TARGETS]
     return WeightPlan(
-        asked.weights,
+        asked.precision,
         asked.activations,
         asked.block_size,
         asked.skip,
@@ -78,6 +82,7 @@ def weight_plan(recipe: Recipe) -> WeightPlan:
         asked.method,
         on_gpus,
         gpu_only=len(on_gpus) == len(recipe.targets),
+        block_sizes=asked.block_sizes,
     )
 
 

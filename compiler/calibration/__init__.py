@@ -44,9 +44,6 @@ def calibrate(
         for layer, choice in quantize.choices(model, has_data=True)
         if choice.needs_data or choice.static
     ]
-    content = hashlib.sha256(skeleton(model).SerializeToString(deterministic=True))
-    for name, array in (item for batch in batches for item in batch.items()):
-        content.update(f"{name}{array.dtype}{array.shape}".encode() + array.tobytes())
     asked = [[layer.key, asdict(choice)] for layer, choice in chosen]
 
     def make(folder: Path) -> None:
@@ -56,12 +53,18 @@ def calibrate(
             Walk(model, chosen, batches, Path(name), results).run(progress)
         results.save()
 
-    folder, reused = cached(
-        "calibration", hash_json([key, content.hexdigest(), asked, _code(), VERSION]), make
-    )
+    folder, reused = cached("calibration", hash_json([fingerprint(model, batches, key), asked]), make)
     if reused:
         progress.note("Reused the cached calibration")
     quantize.calibrated = Results(folder).all()
+
+
+def fingerprint(model: ir.Model, batches: Sequence[Batch], key: str) -> str:
+    """A hash of a graph, the weights that `key` stands for, its feeds, and the code that encodes it."""
+    content = hashlib.sha256(skeleton(model).SerializeToString(deterministic=True))
+    for name, array in (item for batch in batches for item in batch.items()):
+        content.update(f"{name}{array.dtype}{array.shape}".encode() + array.tobytes())
+    return hash_json([key, content.hexdigest(), _code(), VERSION])
 
 
 def _code() -> list[str]:

@@ -4,11 +4,14 @@ from tensorsmith.compiler.recipe.file import RecipeFile
 from tensorsmith.compiler.recipe.loading import load_recipe
 from tensorsmith.compiler.recipe.schema import json_schema
 from tensorsmith.compiler.recipe.sections import (
+    AUTO,
     GENERATED,
     AdaptersSection,
+    AutoSection,
     AxisSection,
     DataSection,
     GatesSection,
+    Goal,
     InputSection,
     ModelSection,
     PageKvSection,
@@ -24,11 +27,14 @@ from tensorsmith.compiler.recipe.sections import (
 )
 
 __all__ = [
+    "AUTO",
     "GENERATED",
     "AdaptersSection",
+    "AutoSection",
     "AxisSection",
     "DataSection",
     "GatesSection",
+    "Goal",
     "InputSection",
     "ModelSection",
     "PageKvSection",

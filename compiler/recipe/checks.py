@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from tensorsmith.compiler.recipe.adapter_checks import check_adapters
+from tensorsmith.compiler.recipe.auto_checks import check_auto
 from tensorsmith.compiler.recipe.file import RecipeFile
 from tensorsmith.compiler.recipe.quantize_checks import check_quantize
 from tensorsmith.compiler.recipe.sections import GENERATED, MOST_RANKS, Recipe
@@ -23,6 +24,7 @@ def check_recipe(file: RecipeFile) -> Iterator[RecipeError]:
     yield from _check_axes(file.recipe)
     yield from check_adapters(file.recipe)
     yield from check_quantize(file.recipe)
+    yield from check_auto(file.recipe)
     yield from check_tables(file.recipe)
     yield from _check_pool(file.recipe)
     yield from _check_split(file.recipe)
@@ -118,7 +120,14 @@ def _check_targets(recipe: Recipe) -> Iterator[RecipeError]:
 
 def _check_needs_for_data(recipe: Recipe) -> Iterator[RecipeError]:
     data, gates, quantize = recipe.data, recipe.gates, recipe.passes.quantize
-    if quantize and quantize.method in ("smooth", "awq", "gptq") and not data.calibration:
+    # A search takes its data from the validation file, if that is the only one.
+    calibrates = data.calibration or (recipe.passes.searched and data.validation)
+    if quantize and quantize.hold_out and not calibrates:
+        yield RecipeError(
+            "hold_out has no calibration data to hold out. Set data.calibration, or remove it",
+            key=("passes", "quantize", "hold_out"),
+        )
+    if quantize and quantize.method in ("smooth", "awq", "gptq") and not calibrates:
         yield RecipeError(
             f"method: {quantize.method} needs calibration data. Set data.calibration (for a decoder it may be "
             f"{GENERATED}), or use method: search",
@@ -134,7 +143,8 @@ def _check_needs_for_data(recipe: Recipe) -> Iterator[RecipeError]:
             f"max_metric_drop is {gates.max_metric_drop:g}, but {gates.metric} is at most 1. Write 0.01 for one point",
             key=("validate", "max_metric_drop"),
         )
-    if gates.metric and not data.validation:
+    splits = recipe.passes.searched and data.calibration not in (None, GENERATED)
+    if gates.metric and not (data.validation or splits):
         needed = "text" if gates.metric == "perplexity" else "data with labels"
         yield RecipeError(
             f"metric: {gates.metric} needs validation {needed}. Set data.validation",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from tensorsmith.compiler.recipe.sections import GENERATED, QuantizeSection, Recipe
+from tensorsmith.compiler.recipe.sections import AUTO, GENERATED, QuantizeSection, Recipe
 from tensorsmith.errors import RecipeError
 from tensorsmith.gpu import GPU_TARGETS
 from tensorsmith.targets.gpu.layers import check_formats
@@ -17,7 +17,10 @@ INTEGERS = {"int8", "int4"}
 def check_quantize(recipe: Recipe) -> Iterator[RecipeError]:
     if (quantize := recipe.passes.quantize) is None:
         return
-    formats: set[str] = {quantize.weights, *quantize.layers.values()}
+    if quantize.weights == AUTO and quantize.activations in ("int8", "fp8"):
+        # `check_auto` refuses that.
+        return
+    formats: set[str] = {quantize.precision, *quantize.layers.values()}
     errors = [*_check_gpus(recipe, formats), *_check_keys(quantize, formats)]
     yield from errors or _check_gpu_activations(recipe, quantize, formats)
 
@@ -37,8 +40,9 @@ def _check_keys(quantize: QuantizeSection, formats: set[str]) -> Iterator[Recipe
     if not formats & {*INTEGERS, "fp8"}:
         if quantize.method not in (None, "rtn"):
             yield needs("method", "integer or fp8", "int8, int4 or fp8")
-        if quantize.block_size is not None:
-            yield needs("block_size", "integer or fp8", "int8, int4 or fp8")
+        for name in ("block_size", "block_sizes", "hold_out"):
+            if getattr(quantize, name):
+                yield needs(name, "integer or fp8", "int8, int4 or fp8")
     elif quantize.method == "smooth" and quantize.activations == "float":
         yield RecipeError(
             "method: smooth prepares activations for int8, but activations is float. "

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Final, Literal
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
@@ -19,6 +19,9 @@ from tensorsmith.settings.section import Section
 TargetName = Literal["cpu", "onnx", "cuda", "tensorrt"]
 Dtype = Literal["float32", "float64", "float16", "int64", "int32", "int16", "int8", "uint8", "bool"]
 Weights = Literal["fp16", "int8", "int4", "fp8"]
+WeightsOrAuto = Literal[Weights, "auto"]
+TablesOrAuto = Literal[TableFormat, "auto"]
+Goal = Literal["fastest", "smallest", "truest"]
 Activations = Literal["auto", "float", "int8", "fp8"]
 BlockSize = Literal[16, 32, 64, 128, 256]
 Method = Literal["rtn", "search", "smooth", "awq", "gptq"]
@@ -26,6 +29,8 @@ Metric = Literal["accuracy", "auc", "perplexity"]
 TableLayout = Literal["auto", "rows", "interleaved"]
 AdapterMode = Literal["switch", "merge"]
 
+AUTO: Final = "auto"
+"""As a precision, has the compiler search for one."""
 GENERATED = "generated"
 """As `data.calibration`, has a decoder write its own text."""
 MOST_RESIDENT = 4096
@@ -132,8 +137,8 @@ class AdaptersSection(Section):
 class QuantizeSection(Section):
     """Stores the weights of linear layers in fewer bits."""
 
-    weights: Annotated[Weights, values.choice(Weights)] = "int8"
-    """The precision of every layer that skip and layers do not name."""
+    weights: Annotated[WeightsOrAuto, values.choice(WeightsOrAuto)] = "int8"
+    """The precision of every layer that skip and layers do not name. With auto, a search chooses each one's."""
     activations: Annotated[Activations, values.choice(Activations)] = "auto"
     """Whether a layer rounds its input too: int8 for integer weights, fp8 for fp8. With auto, a kernel may."""
     block_size: Annotated[BlockSize, values.choice(BlockSize)] | None = None
@@ -144,13 +149,22 @@ class QuantizeSection(Section):
     """Names or globs of layers to leave as they are."""
     layers: Annotated[dict[str, Annotated[WeightFormat, values.choice(WeightFormat)]], _Mapping] = {}
     """Another precision for the layers that a name or glob matches."""
+    block_sizes: Annotated[dict[str, Annotated[BlockSize, values.choice(BlockSize)]], _Mapping] = {}
+    """Another block size for the layers that a name or glob matches."""
+    hold_out: Annotated[float, Field(gt=0, le=0.9), BeforeValidator(values.number)] | None = None
+    """The share of the calibration data that is not learnt from. auto checks its plans on that part."""
+
+    @property
+    def precision(self) -> Weights:
+        """int8 stands in for auto, until a search has resolved it."""
+        return "int8" if self.weights == AUTO else self.weights
 
 
 class QuantizeTablesSection(Section):
     """Stores the rows of embedding tables in fewer bits."""
 
-    default: _TableFormat = "int8"
-    """The precision of tables that are not named: int8, or fp32 where tables names some."""
+    default: Annotated[TablesOrAuto, values.choice(TablesOrAuto)] = "int8"
+    """The precision of tables that are not named: int8, or fp32 where tables names some. auto chooses each one's."""
     tables: Annotated[dict[str, _TableFormat], _Mapping] = {}
     """The precision of the tables that a name or glob matches."""
     ratio: Annotated[float, Field(ge=1), BeforeValidator(values.number)] | None = None
@@ -162,6 +176,33 @@ class QuantizeTablesSection(Section):
         if isinstance(written, dict) and written.get("tables") and written.get("default") is None:
             return {**written, "default": "fp32"}
         return written
+
+    @property
+    def precision(self) -> TableFormat:
+        """int8 stands in for auto, until a search has resolved it."""
+        return "int8" if self.default == AUTO else self.default
+
+
+class AutoSection(Section):
+    """What the search of quantize: auto and quantize_tables: auto looks for, among the plans that meet the gates."""
+
+    goal: Annotated[Goal, values.choice(Goal)] = "fastest"
+    """The fastest at the opt shapes (a decoder: in decode at batch 1), the smallest, or the truest within max_size."""
+    max_size: Bytes | None = None
+    """The most that the first target's graph and weights may take, such as 100MB."""
+
+
+def _section_or_auto(section: type[Section], key: str) -> BeforeValidator:
+    """`auto` stands for the section with that as its `key`."""
+
+    def read(value: object) -> object:
+        return (
+            {key: AUTO}
+            if isinstance(value, str) and value.lower() == AUTO
+            else values.optional_section(value)
+        )
+
+    return BeforeValidator(read, json_schema_input_type=section | Literal["auto"] | bool | None)
 
 
 class PlaceTablesSection(Section):
@@ -214,16 +255,14 @@ class PassesSection(Section):
         list[Text], BeforeValidator(values.names, json_schema_input_type=list[str] | str)
     ] = []
     """The inputs that are the same for a whole batch of candidates. What follows from them is computed once."""
-    quantize: Annotated[
-        QuantizeSection | None,
-        BeforeValidator(values.optional_section, json_schema_input_type=QuantizeSection | bool | None),
-    ] = None
-    """Stores the weights of linear layers in fewer bits. true takes the defaults."""
+    quantize: Annotated[QuantizeSection | None, _section_or_auto(QuantizeSection, "weights")] = None
+    """Stores the weights of linear layers in fewer bits. true takes the defaults, and auto searches."""
     quantize_tables: Annotated[
-        QuantizeTablesSection | None,
-        BeforeValidator(values.optional_section, json_schema_input_type=QuantizeTablesSection | bool | None),
+        QuantizeTablesSection | None, _section_or_auto(QuantizeTablesSection, "default")
     ] = None
-    """Stores the rows of embedding tables in fewer bits. true takes the defaults."""
+    """Stores the rows of embedding tables in fewer bits. true takes the defaults, and auto searches."""
+    auto: AutoSection | None = None
+    """The goal of that search."""
     place_tables: Annotated[
         PlaceTablesSection | None,
         BeforeValidator(values.optional_section, json_schema_input_type=PlaceTablesSection | bool | None),
@@ -236,6 +275,15 @@ class PassesSection(Section):
     """Pages the KV cache. On by default for Hugging Face decoders. It makes a decoder of a torch or ONNX model."""
     split: SplitSection | None = None
     """Spreads the model over ranks, which are processes on one host or several."""
+
+    @property
+    def searched(self) -> list[str]:
+        """The passes that ask for auto."""
+        asked = {
+            "quantize": self.quantize and self.quantize.weights,
+            "quantize_tables": self.quantize_tables and self.quantize_tables.default,
+        }
+        return [name for name, precision in asked.items() if precision == AUTO]
 
 
 class TargetSection(Section):

@@ -10,8 +10,6 @@ from tensorsmith.settings.document import Key
 
 # The key, the value, and what to do instead.
 UNSUPPORTED: tuple[tuple[str, str, str], ...] = (
-    ("passes.quantize", "auto", "Choose a precision, as in {weights: int8}"),
-    ("passes.quantize_tables", "auto", "Choose a precision, as in {default: int8}"),
     ("targets.cpu.compute", "fp16", "Use fp32; passes.quantize can still store weights as fp16"),
     ("targets.onnx.compute", "fp16", "Use fp32; passes.quantize can still store weights as fp16"),
 )

@@ -52,6 +52,8 @@ def validate_artifact(
     switching: Switching | None,
     orders: Mapping[str, Order],
     progress: Progress,
+    *,
+    blames: bool = True,
 ) -> tuple[dict[str, dict[str, Any]], dict[str, bytes]]:
     """Each target's record and, if all passed and the recipe keeps them, the samples by their files."""
     judge, exam, adapters = evidence.judge, evidence.exam, evidence.adapters
@@ -83,7 +85,7 @@ def validate_artifact(
             outcome = validate_target(folder, target, own, exam, progress, known, adapters, just_hashed=True)
         if outcome.inaccurate and ON_CPU in outcome.record and executed(outcome.record):
             outcome.record["diagnosis"] = DEVICE_ADVICE
-        elif outcome.inaccurate:
+        elif outcome.inaccurate and blames:
             with progress.stage("Find what did the harm"):
                 built = BuildBlame(folder, manifest, history, evidence, orders, target)
                 diagnosis = None if known else built.explain()

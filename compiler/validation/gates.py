@@ -133,7 +133,7 @@ class Judge:
                 f"metric {self.gates.metric} needs labels. Give `data.validation` with a `label` for each row"
             )
             raise RecipeError(problem, key=("validate", "metric"))
-        if self.gates.metric and len(self._scored()) > 1:
+        if self.gates.metric and len(self.scored()) > 1:
             problem = f"metric {self.gates.metric} reads one output. Set `validate.output` to one of {names}"
             raise RecipeError(problem, key=("validate", "metric"))
 
@@ -181,11 +181,11 @@ class Judge:
 
     def _named(self, output: str | None = None) -> dict[str, float]:
         """The recipe's accuracy gates, or those among them that read `output`."""
-        unread = () if output is None or output in self._scored() else SCORE_GATES
+        unread = () if output is None or output in self.scored() else SCORE_GATES
         limits = {gate: getattr(self.gates, gate) for gate in ACCURACY_GATES if gate not in unread}
         return {gate: limit for gate, limit in limits.items() if limit is not None}
 
-    def _scored(self) -> list[str]:
+    def scored(self) -> list[str]:
         """The outputs that are read as classes."""
         outputs = self._outputs
         named = [spec.name for spec in outputs if spec.name == (self.gates.output or "logits")]
@@ -194,7 +194,7 @@ class Judge:
         )
 
     def _figures(self, name: str, pair: OutputPair, cases: Sequence[Case]) -> dict[str, Measure]:
-        gates, scored = self.gates, name in self._scored()
+        gates, scored = self.gates, name in self.scored()
         figures = pair.distances()
         if scored and (gates.max_kl is not None or name == "logits"):
             figures["kl"] = pair.kl()

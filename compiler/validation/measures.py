@@ -144,7 +144,7 @@ class OutputPair(Distances):
 
     def kl(self) -> Measure:
         def divergence(expected: Array, actual: Array) -> Array:
-            p, q = self._log_probabilities(expected), self._log_probabilities(actual)
+            p, q = self.log_probabilities(expected), self.log_probabilities(actual)
             terms: Array = np.where(p == -np.inf, 0, np.exp(p) * (p - q)).sum(axis=-1)
             return np.maximum(terms, 0)
 
@@ -206,7 +206,7 @@ class OutputPair(Distances):
             for scores in map(self._scores, self.expected)
         )
 
-    def _log_probabilities(self, output: Array) -> Array:
+    def log_probabilities(self, output: Array) -> Array:
         scores = self._scores(output).astype(np.float64)
         if scores.shape[-1] == 1:
             scores = np.concatenate(

@@ -42,6 +42,7 @@ class Quantize(LossyPass):
         )
         naming.require_matches(self.plan.skip, list(names), "layer", (*KEY, "skip"))
         naming.require_matches(self.plan.layers, list(names), "layer", (*KEY, "layers"))
+        naming.require_matches(self.plan.block_sizes, list(names), "layer", (*KEY, "block_sizes"))
 
     def choices(self, model: ir.Model, *, has_data: bool) -> list[tuple[Layer, Choice]]:
         """What the pass would do to each layer."""

@@ -14,7 +14,7 @@ from tensorsmith.passes import naming, ranges
 from tensorsmith.passes.base import PassLog
 from tensorsmith.passes.quantize.blocks import Grid
 from tensorsmith.passes.quantize.layers import Layer, find_layers
-from tensorsmith.passes.quantize.plan import WIDTH_ORDER, WITHOUT_DATA, Method, WeightPlan
+from tensorsmith.passes.quantize.plan import SCALED_FORMATS, WIDTH_ORDER, WITHOUT_DATA, Method, WeightPlan
 from tensorsmith.passes.quantize.roles import Role, find_roles
 
 
@@ -64,7 +64,15 @@ def choose(
             spared.setdefault(role, []).append(layer.name)
         if len(asked) > 1:
             log.notes.append(f"{layer.name} share one weight, which takes the widest asked of them: {wanted}")
-        chosen.append((layer, _choice(layer, _fitting(layer, wanted, log), plan, has_data)))
+        sizes = {plan.asked_block_size([module]) for module in layer.modules}
+        if len(sizes) > 1 and wanted in SCALED_FORMATS:
+            size = plan.asked_block_size(layer.modules)
+            log.notes.append(
+                f"{layer.name} are one product, which takes the smallest block asked of any: {size}"
+            )
+        elif wanted not in SCALED_FORMATS and sizes != {plan.block_size}:
+            log.decline("a block size", layer.name, f"its weights are {wanted}, which has no blocks")
+        chosen.append((layer, choice_for(layer, _fitting(layer, wanted, log), plan, has_data=has_data)))
     for role, names in spared.items():
         log.notes.append(
             f"Kept in {role.narrowest}: {naming.listed(names)}. Such layers {role.reason}. "
@@ -84,9 +92,10 @@ def _fitting(layer: Layer, wanted: WeightFormat, log: PassLog) -> WeightFormat:
     return "fp32"
 
 
-def _choice(layer: Layer, format: WeightFormat, plan: WeightPlan, has_data: bool) -> Choice:
+def choice_for(layer: Layer, format: WeightFormat, plan: WeightPlan, *, has_data: bool) -> Choice:
     if format in ("fp32", "fp16"):
         return Choice(format)
+    plan = replace(plan, block_size=plan.asked_block_size(layer.modules))
     block_size = plan.block_size_for(format, dims(layer.matrix)[1])
     choice = Choice(
         format, block_size, method=plan.method_for(format, has_data=has_data), by_row=plan.by_row(format)

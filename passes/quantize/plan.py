@@ -32,6 +32,15 @@ class WeightPlan:
     """Those of the recipe's targets that run on a GPU."""
     gpu_only: bool = False
     """No target rounds inputs as it runs, so int8 codes need no headroom."""
+    block_sizes: Mapping[str, int] = field(default_factory=dict)
+
+    def names(self, module: str) -> bool:
+        return any(naming.covers(pattern, module) for pattern in (*self.skip, *self.layers))
+
+    def asked_block_size(self, modules: Sequence[str]) -> int | None:
+        """Layers that share a weight get the smallest that is asked of any."""
+        sizes = (naming.choose(self.block_sizes, [module], self.block_size or 0) for module in modules)
+        return min(filter(None, sizes), default=None)
 
     def precision_of(self, module: str, default: WeightFormat | None = None) -> WeightFormat:
         """`default` takes the place of `weights`, for a layer that `skip` and `layers` do not name."""

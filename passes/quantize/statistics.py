@@ -57,7 +57,7 @@ class InputStatistics:
         self._unit = self._unit or float(norms.max())
         loudness = _loudness(norms)
         if seen.residual is not None:
-            loudness = np.maximum(loudness, _loudness(_norms(seen.residual)))
+            loudness = np.maximum(loudness, loudness_of(seen.residual))
         shares = 1.0 if seen.shares is None else np.abs(seen.shares)
         weights = (shares / self._unit / loudness).astype(np.float32)[:, None]
         x = seen.x * weights
@@ -82,6 +82,10 @@ class InputStatistics:
             np.concatenate([self.rows[kept[old]], x[kept[~old] - len(self.rows)]]),
             lots[kept],
         )
+
+
+def loudness_of(rows: Array) -> Array:
+    return _loudness(_norms(rows))
 
 
 def _norms(rows: Array) -> Array:

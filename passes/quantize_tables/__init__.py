@@ -124,7 +124,7 @@ class QuantizeTables(LossyPass):
                 size = breakdown.stored_bytes
                 log.by_use.append(breakdown)
             else:
-                stored = _narrow(tensor, format)
+                stored = narrow_table(tensor, format)
                 size = stored.nbytes
             measured = format != "fp32" and self.only is None
             error = relative_error(tensor, stored, format) if measured else None
@@ -245,7 +245,7 @@ def _tables(model: ir.Model) -> dict[ir.Value, list[str]]:
     return {table: list(names) for table, names in tables.items()}
 
 
-def _narrow(tensor: ir.TensorProtocol, format: TableFormat) -> ir.TensorProtocol:
+def narrow_table(tensor: ir.TensorProtocol, format: TableFormat) -> ir.TensorProtocol:
     if format == "fp32" or format == "fp16":
         return cast(tensor, ir.DataType.FLOAT if format == "fp32" else ir.DataType.FLOAT16)
     row_bytes = row_layout(format, dims(tensor)[1]).itemsize

@@ -22,7 +22,7 @@ def names_beside(artifact):
 
 
 @pytest.mark.parametrize(
-    "patch", ["pipeline.seal = die", "pipeline.render_report = die", "staging._exchange = die"]
+    "patch", ["pipeline.seal = die", "pipeline.publish = die", "staging._exchange = die"]
 )
 def test_a_killed_compile_leaves_the_earlier_artifact_and_is_cleaned_up(artifact, patch):
     before, names = contents(artifact), names_beside(artifact)

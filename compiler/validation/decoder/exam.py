@@ -145,7 +145,7 @@ class DecoderExam(Exam[Predictor]):
             elif pair.has_infinity:
                 faults.append(f"{path!r} is infinite in only one of the engine and the source")
             figures[path] = self._figures(pair)
-            for verdict in judge.verdicts(LOGITS, figures[path], self._defaults(judge)):
+            for verdict in judge.verdicts(LOGITS, figures[path], self.defaults(judge)):
                 verdict = replace(verdict, output=path)
                 limit = self.reading.moved_limits.get(sample.gate_key(verdict, judge.half), verdict.limit)
                 verdicts.append(replace(verdict, limit=limit))
@@ -158,7 +158,7 @@ class DecoderExam(Exam[Predictor]):
         # Perplexity says how well a model predicts real text.
         return figures if self.reading.synthetic else figures | pair.perplexities()
 
-    def _defaults(self, judge: Judge) -> dict[str, float]:
+    def defaults(self, judge: Judge) -> dict[str, float]:
         facts = np.nan_to_num(np.concatenate([passage.facts for passage in self.reading.passages]).tolist())
         _, _, information, confidence, _ = facts.mean(axis=0).tolist()
         if judge.lossy:

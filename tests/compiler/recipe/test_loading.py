@@ -180,7 +180,7 @@ REFUSED = [
     *(
         (text, 2, "not supported in this version")
         for text in (
-            "passes: {quantize: auto}",
+            "targets: {onnx: {compute: fp16}}",
             "targets: {cpu: {compute: fp16}}",
         )
     ),
@@ -234,7 +234,7 @@ def test_sizes_in_any_unit(load, written, size):
 
 def test_all_errors_come_at_once(load):
     with pytest.raises(RecipeError, match=r":2: .*\n.*:3: .*\n.*:4: "):
-        load(ONNX + "nmae: a\npasses: {quantize: auto}\nvalidate: {max_kl: x}")
+        load(ONNX + "nmae: a\ntargets: {cpu: {compute: fp16}}\nvalidate: {max_kl: x}")
 
 
 def test_a_folder_or_missing_path_is_no_recipe(tmp_path):
