@@ -9,7 +9,7 @@ from concurrent.futures import Executor
 from dataclasses import dataclass
 from functools import partial
 
-from tensorsmith.serving.calls import expired
+from tensorsmith.serving.calls import end_of_wait, expired
 from tensorsmith.serving.joining import Joiner, Request
 from tensorsmith.signature import Batch
 
@@ -135,9 +135,14 @@ class Batcher:
 
 
 def _set_alarm(loop: asyncio.AbstractEventLoop, waiter: Waiter) -> None:
-    if waiter.alarm is None:
-        waiter.alarm = alarm = loop.call_at(waiter.deadline, _expire, waiter)
-        waiter.outcome.add_done_callback(lambda _: alarm.cancel())
+    """For the end of its wait or, once it has started, for its deadline."""
+    if waiter.alarm and not waiter.started:
+        return
+    if waiter.alarm:
+        waiter.alarm.cancel()
+    due = waiter.deadline if waiter.started else end_of_wait(loop.time(), waiter.deadline)
+    waiter.alarm = alarm = loop.call_at(due, _expire, waiter)
+    waiter.outcome.add_done_callback(lambda _: alarm.cancel())
 
 
 def _expire(waiter: Waiter) -> None:

@@ -53,12 +53,20 @@ class Shed(Refusal):
         self.reason = reason
 
 
+def end_of_wait(now: float, deadline: float) -> float:
+    """A queue takes at most half of the time that is left.
+
+    Under overload each request would otherwise start just before its deadline, and none would finish.
+    """
+    return (now + deadline) / 2
+
+
 def expired(*, started: bool) -> Refusal:
     if started:
         return Refusal(
             504, "the deadline passed while the request was running. Allow more time, or ask for less"
         )
-    return Shed("deadline", "the deadline passed before the request could start. Try again")
+    return Shed("deadline", "the request could not start in time for its deadline. Try again")
 
 
 def too_much(problem: str, limit: str, key: str) -> Refusal:

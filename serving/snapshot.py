@@ -9,20 +9,25 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tensorsmith.artifact import MANIFEST
+from tensorsmith.artifact import MANIFEST, TABLE_SUFFIX
 from tensorsmith.artifact.manifest import Manifest
 from tensorsmith.serving.logs import log
 
 MOST_BYTES = 2 << 30
+MOST_TABLE_BYTES = 64 << 20
+"""Table files are there to stay out of memory and on their own disk, which a temporary folder may not give."""
 
 
 @contextmanager
 def snapshot(folder: Path, manifest: Manifest, targets: Collection[str]) -> Iterator[Path]:
     """An artifact's folder that is gone afterwards, when only its mappings remain. It may be `folder` itself.
 
-    Table files are linked, since every read of them is checked. Ranks read their shards whenever they start.
+    Large table files are linked, and every read of them is checked. Ranks read their shards whenever they start.
     """
     copied = {MANIFEST, *(name for target in targets for name in manifest.files_to_run(target))}
+    tables = {name for name in copied if name.endswith(TABLE_SUFFIX)}
+    if sum(manifest.files[name].bytes for name in tables) > MOST_TABLE_BYTES:
+        copied -= tables
     size = sum(manifest.files[name].bytes for name in copied - {MANIFEST})
     if size > MOST_BYTES or any(manifest.targets[target].split for target in targets):
         yield folder

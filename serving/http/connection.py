@@ -70,6 +70,8 @@ class Connection(HttpToolsProtocol):
         if self.pipeline:
             HttpToolsProtocol.on_response_complete(self)
         elif not self.transport.is_closing():
+            # A body that was refused unread would stay for as long as its connection, outside every limit.
+            self.cycle.body = bytearray()
             # `close_if_stalled` takes the place of a timer for each request.
             self.flow.resume_reading()
 

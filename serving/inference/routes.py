@@ -8,7 +8,7 @@ import time
 import unicodedata
 from collections.abc import Callable, Iterable
 
-from tensorsmith.serving.calls import Refusal, expired
+from tensorsmith.serving.calls import Refusal, end_of_wait, expired
 from tensorsmith.serving.http.errors import Schema
 from tensorsmith.serving.http.exchange import JSON, Exchange
 from tensorsmith.serving.http.routes import Operation, Route
@@ -79,11 +79,11 @@ class _Model:
             await exchange.read(), exchange.headers.get(LENGTH_HEADER), exchange.start, exchange.deadline
         )
         call.version = params.get("version")
-        if call.deadline < exchange.deadline:
-            exchange.deadline = call.deadline
-            # The loop's own clock counts whole milliseconds.
-            if time.perf_counter() - exchange.arrived >= call.deadline - exchange.start:
-                raise expired(started=False)
+        # The loop's own clock counts whole milliseconds.
+        if time.perf_counter() - exchange.arrived >= call.deadline - exchange.start:
+            raise expired(started=False)
+        if service.gate.crowded:
+            exchange.deadline = end_of_wait(exchange.connection.loop.time(), call.deadline)
         await exchange.enter()
         answer = await service.infer(call)
         exchange.version = answer.version

@@ -45,6 +45,37 @@ def test_requests_that_arrive_while_the_engine_is_busy_go_in_together():
     assert batches == [[0], [3, 4]]
 
 
+def test_a_request_is_shed_while_it_could_still_run_and_one_that_starts_keeps_all_its_time():
+    turns = threading.Semaphore(0)
+
+    def run(requests):
+        turns.acquire(timeout=60)
+        return [each.batch for each in requests]
+
+    async def main(threads):
+        loop, clock = asyncio.get_running_loop(), [0]
+        loop.time = lambda: clock[0]
+        batcher = Batcher(JOINER, run, threads, 1, never_blocks=False)
+
+        async def submit(deadline):
+            outcome = batcher.submit(JOINER.admit({"x": np.array([deadline])}), deadline)
+            await asyncio.sleep(0)
+            return outcome
+
+        first, hurried, patient = await submit(1000), await submit(100), await submit(200)
+        clock[0] = 51
+        with pytest.raises(Shed):
+            await hurried
+        turns.release()
+        await first
+        clock[0] = 199
+        turns.release()
+        assert (await patient)["x"].item() == 200
+
+    with ThreadPoolExecutor(1) as threads:
+        asyncio.run(main(threads))
+
+
 def test_the_gate_sheds_past_its_queue_and_loses_no_place():
     async def main():
         gate, later = Gate(1, 3, 100), asyncio.get_running_loop().time() + 60

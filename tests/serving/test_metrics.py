@@ -1,11 +1,15 @@
 """What a scrape shows, and that no client can add to its labels."""
 
+import os
 import re
 import threading
+from pathlib import Path
 
 import numpy as np
 
 import tensorsmith
+from tensorsmith.artifact import TABLE_SUFFIX
+from tensorsmith.serving import snapshot
 from tensorsmith.serving.metrics import Metrics
 from tests.infer_requests import INFER, body_of, output_of
 from tests.servers import serve
@@ -17,7 +21,8 @@ def series(client):
     return set(re.findall(r"^(\w+(?:{.*})?) ", client.get("/metrics").body.decode(), re.MULTILINE))
 
 
-def test_tables_on_disk_are_counted_and_never_read_on_the_event_loop(tmp_path):
+def test_tables_on_disk_are_counted_and_never_read_on_the_event_loop(tmp_path, monkeypatch):
+    monkeypatch.setattr(snapshot, "MOST_TABLE_BYTES", 0)
     with serve(tensorsmith.compile(write_tiered(tmp_path), tmp_path / "out")) as client:
         engine, threads = client.service.release().engine, set()
         run = engine.run
@@ -26,6 +31,8 @@ def test_tables_on_disk_are_counted_and_never_read_on_the_event_loop(tmp_path):
             batch = skewed_batch(3, seed=seed)
             found = output_of(client.post(INFER, body_of(batch)))
             np.testing.assert_allclose(found, tower_logits(batch, large_weights()), atol=1e-5)
+        held = {os.path.realpath(each) for each in Path("/proc/self/fd").iterdir()}
+        assert held & set(map(str, tmp_path.glob(f"out/cpu/*{TABLE_SUFFIX}")))
         assert threads == {"tensorsmith batch_0"}
         for name, table in engine.stats()["tables"].items():
             assert client.metric("tensorsmith_table_hits_total", table=name) == table["hits"] > 0

@@ -70,7 +70,11 @@ def test_past_the_queue_the_refusal_is_immediate(folder):
             reply = client.post(INFER, BODY)
             assert (reply.status, reply.headers["Retry-After"]) == (503, "1")
             assert client.get("/v2/health/ready").status == 200
-            assert client.metric("tensorsmith_shed_total", reason="overload") == 1
+            with client.connect() as line:
+                line.sendall(HEAD + TEXT)
+                assert read_reply(line)[0] == 503
+                assert client.metric("tensorsmith_shed_total", reason="overload") == 2
+                assert not any(each.cycle and each.cycle.body for each in client.server._connections())
         for each in taken:
             check(each.result())
 
