@@ -39,6 +39,7 @@ class Order:
                     asked.ignore_eos,
                     top_k=max(0, asked.top_k),
                     top_p=asked.top_p,
+                    prompt_lookup=asked.prompt_lookup,
                     seed=None if asked.seed is None else asked.seed + choice,
                     stop=asked.stop,
                     logprobs=asked.likeliest and min(asked.likeliest, vocabulary),

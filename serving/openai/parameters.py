@@ -50,6 +50,7 @@ class Parameters(Part, ABC):
     top_k: Annotated[int, Field(ge=-1)] = 0
     stop: SkipValidation[str | list[str] | None] = None
     ignore_eos: bool = False
+    prompt_lookup: bool | None = None
     return_token_ids: bool = False
     stream: bool = False
     stream_options: StreamOptions | None = None
