@@ -13,8 +13,14 @@ from pathlib import Path
 from typing import IO, Any, cast
 
 ROOT = Path(__file__).parents[2]
-QUIET = {"ORT_DISABLE_TELEMETRY": "1", "OLIVE_DISABLE_TELEMETRY": "1", "CI": "true", "TQDM_DISABLE": "1"}
-"""No peer reports home. Olive and OpenVINO take `CI` to mean that."""
+QUIET = {
+    "TQDM_DISABLE": "1",
+    "ORT_DISABLE_TELEMETRY": "1",
+    "OLIVE_DISABLE_TELEMETRY": "1",
+    "CI": "true",
+    "NNCF_CI": "1",
+}
+"""No peer reports home. OpenVINO and NNCF take the last two to mean that."""
 
 
 class Remote:
