@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -18,6 +19,8 @@ from tensorsmith.signature import Array
 
 RIGHT, SHED, WRONG, FAILED = "right", "shed", "wrong", "failed"
 PATIENCE = 40.0
+MOST_CONNECTIONS = 4096
+"""Well above what the server holds by default, so that it is the server that sheds."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,7 +65,7 @@ class _Line(asyncio.Protocol):
 
 
 class Clients:
-    """Opens a connection whenever none is free. Nothing is tried twice."""
+    """Opens a connection whenever none is free, and past the most waits for one. Nothing is tried twice."""
 
     def __init__(
         self, port: int, bodies: Sequence[bytes], answers: Mapping[str, Sequence[Array]], key: str = ""
@@ -77,6 +80,7 @@ class Clients:
         self._port, self._answers = port, answers
         self._judge = lru_cache(4 * len(bodies))(self._judge_answer)
         self._free: list[_Line] = []
+        self._held_back: deque[tuple[int, float]] = deque()
         self._opening: set[asyncio.Task[None]] = set()
         self._again = False
         self._sent = 0
@@ -117,6 +121,10 @@ class Clients:
             if not (line := self._free.pop()).transport.is_closing():
                 self._write(line, request)
                 return
+        if self.connections >= MOST_CONNECTIONS:
+            self._held_back.append(request)
+            return
+        self.connections += 1
         self._opening.add(task := asyncio.create_task(self._open(request)))
         task.add_done_callback(self._opening.discard)
 
@@ -127,7 +135,6 @@ class Clients:
         except OSError:
             self.outcomes.append(Outcome(request[1], time.perf_counter() - request[1], FAILED))
             return
-        self.connections += 1
         self._write(line, request)
 
     def _write(self, line: _Line, request: tuple[int, float]) -> None:
@@ -141,7 +148,10 @@ class Clients:
         refusal = SHED if status == 503 and line.told_to_retry else FAILED
         kind, version = self._judge(number, line.body) if status == 200 else (refusal, "")
         self.outcomes.append(Outcome(due, now - due, kind, version))
-        self._free.append(line)
+        if self._held_back and not line.transport.is_closing():
+            self._write(line, self._held_back.popleft())
+        else:
+            self._free.append(line)
         if self._again:
             self._send(now)
 

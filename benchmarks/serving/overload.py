@@ -25,7 +25,7 @@ from tensorsmith.units import format_bytes
 REQUESTS = 64
 CALM = 0.25
 """The load before and after, as a share of what it can hold."""
-CALM_SECONDS = 5
+CALM_SECONDS = 4
 WINDOW = 0.1
 
 
@@ -45,12 +45,13 @@ def main() -> None:
         answers = {read_manifest(artifact).id: work.answers_of(artifact, batches)}
         # A collection over all the outcomes would stall the schedule.
         gc.disable()
-        with work.serve(artifact) as server:
+        # The other core makes the load.
+        with work.serve(artifact, "--threads", "1") as server:
             uvloop.run(_run(server, Clients(server.port, bodies, answers), options.times, options.seconds))
 
 
 async def _run(server: work.Served, clients: Clients, times: float, seconds: int) -> None:
-    for span in (1, 3):
+    for span in (0.5, 2):
         clients.keep(64)
         await asyncio.sleep(span)
         capacity = sum(each.kind == RIGHT for each in await clients.settle()) / span

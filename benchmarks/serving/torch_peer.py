@@ -15,10 +15,14 @@ import uvicorn
 from fastapi import FastAPI
 from pydantic import BaseModel
 from safetensors.torch import load_file
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from benchmarks.serving.work import RECIPE, START_SECONDS
 
 ROUTES = {"def route": "/in-a-thread", "async route": "/on-the-loop"}
+NOTHING = "/nothing"
+"""Answered before FastAPI sees it, which shows the most that any application on uvicorn could do."""
+FIXED = b'{"id":"0","data":[0]}'
 
 
 class Rows(BaseModel):
@@ -75,10 +79,19 @@ def main() -> None:
     async def score_here(rows: Rows) -> Scores:
         return score(rows)
 
-    listen(app)
+    async def front(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("path") != NOTHING:
+            await app(scope, receive, send)
+            return
+        await receive()
+        headers = [(b"content-length", b"%d" % len(FIXED))]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send({"type": "http.response.body", "body": FIXED})
+
+    listen(front)
 
 
-def listen(app: FastAPI) -> None:
+def listen(app: ASGIApp) -> None:
     config = uvicorn.Config(app, loop="uvloop", http="httptools", access_log=False, log_level="warning")
     uvicorn.Server(config).run([socket.socket(fileno=int(sys.argv[1]))])
 
