@@ -83,6 +83,8 @@ class Rows:
                 f"{', '.join(self._specs)}"
             )
         array = checks.convert(spec, value)
+        if array.dtype.kind != "b" and bool in map(type, np.array(value, object).flat):
+            raise InputError(f"the feature {name!r} holds true or false. Expected {spec.describe()}")
         if spec.batch_axis is not None and array.ndim == len(spec.shape) - 1:
             array = np.expand_dims(array, spec.batch_axis)
         checks.check_shape(spec, array, {})

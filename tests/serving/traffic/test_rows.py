@@ -47,6 +47,7 @@ def test_a_feature_is_repeated_for_every_row(kind, cuts):
         ({"item": 10}, "Valid ids are 0 to 9"),
         ({"item": 1.5}, "float64"),
         ({"heat": float("nan")}, "NaN"),
+        ({"steps": [1, True]}, "true or false"),
         ({"item": None}, "object"),
         ({"item": [1, 2]}, "has 2 rows"),
         ({"steps": [1, 2, 3]}, "has shape"),
