@@ -1,0 +1,1 @@
+"""Benchmarks of the caches, the canary, the breakers and exploration."""
