@@ -20,7 +20,7 @@ struct PackedDecoder {
   }
 
   TENSORSMITH_INLINE void next(Floats (&pair)[2]) {
-    prefetch(codes, kStreamAhead);
+    prefetch(codes, kStreamAhead<V>);
     if constexpr (kFormat == Format::kFp32) {
       for (int v = 0; v < 2; ++v) pair[v] = load<Floats>(codes + v * sizeof(Floats));
     } else if constexpr (kFormat == Format::kFp16) {

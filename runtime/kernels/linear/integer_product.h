@@ -104,7 +104,7 @@ struct IntegerProduct {
     constexpr int64_t kPackedBytes = kSteps * (kInt4 ? 2 : 4) * sizeof(Ints);
     TENSORSMITH_UNROLL
     for (int64_t byte = 0; byte < (kStreamed ? kPackedBytes : kPackedBytes / 2); byte += kCacheLine)
-      kStreamed ? prefetch(step, kStreamAhead + byte) : prefetch(ahead, byte);
+      kStreamed ? prefetch(step, kStreamAhead<V> + byte) : prefetch(ahead, byte);
     if constexpr (!kStreamed) ahead += kPackedBytes / 2;
   }
 
@@ -120,6 +120,11 @@ struct IntegerProduct {
     for (int64_t block = slice.first_block; x < last; ++block) {
       const int64_t panel_block = slice.panel * weights.blocks + block,
                     row_block = row * weights.blocks + block;
+      if constexpr (!kInt4) {
+        TENSORSMITH_UNROLL
+        for (int64_t byte = 0; byte < int64_t{2 * sizeof(Ints)}; byte += kCacheLine)
+          prefetch(weights.starts, panel_block * 2 * sizeof(Ints) + kScalesAhead * sizeof(int32_t) + byte);
+      }
       Ints totals[kCount][2];
       TENSORSMITH_UNROLL
       for (int r = 0; r < kCount; ++r) {

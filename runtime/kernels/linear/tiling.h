@@ -12,9 +12,14 @@ namespace {
 
 // The weights that many rows go over in turn take half of a first-level cache.
 constexpr int64_t kSliceBytes = 16 << 10;
-// With so few rows, memory sets the pace, and weights are decoded in registers as they stream past.
-constexpr int64_t kFewRows = 4;
-constexpr int64_t kStreamAhead = 1024;
+// With so few rows, memory sets the pace, and weights are decoded in registers as they stream past. A product
+// whose registers hold more rows streams for as many.
+constexpr int kFewRows = 4;
+// Wider vectors use the bytes up sooner, so they ask for them earlier.
+template <class V>
+constexpr int64_t kStreamAhead = V::kLanes >= 16 ? 4096 : 1024;
+// Scales and starts are streams of their own, too thin for the CPU to see them coming.
+constexpr int64_t kScalesAhead = 256;
 
 // Inputs `first` to `last` of one panel. `first` starts a block.
 struct Slice {
@@ -28,6 +33,7 @@ struct Slice {
 template <class V>
 TENSORSMITH_INLINE typename V::Floats load_scales(const Weights& weights, int64_t panel_block, int vector) {
   const int64_t at = (panel_block * 2 + vector) * V::kLanes;
+  if (vector == 0) prefetch(weights.scales, (at + kScalesAhead) * (weights.half_scales ? 2 : 4));
   return weights.half_scales ? V::load_halves(weights.scales + 2 * at)
                              : load<typename V::Floats>(weights.scales + 4 * at);
 }
@@ -60,11 +66,10 @@ void multiply(const Job& job, const Tile& tile) {
     std::memset(sums + row * kTileColumns, 0, tile.panels * kPanel * sizeof(float));
   }
 
-  if (tile.rows <= kFewRows) {
+  if (tile.rows <= std::max(Streamed::kRows, kFewRows)) {
     for (int64_t p = 0; p < tile.panels; ++p) {
       Slice slice{tile.first_panel + p, 0, weights.depth, 0, codes_at(tile.first_panel + p, 0)};
-      add_rows<Streamed, std::min<int>(Streamed::kRows, kFewRows)>(job, slice, tile.first_row, tile.rows,
-                                                                   sums + p * kPanel);
+      add_rows<Streamed, Streamed::kRows>(job, slice, tile.first_row, tile.rows, sums + p * kPanel);
     }
   } else {
     constexpr int64_t kDepth = std::max(kLargestBlock, kSliceBytes / (kPanel * Cached::kCodeBytes));
