@@ -79,45 +79,57 @@ class NotedClients(Clients):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--artifact", type=Path, help="the ranker, if it is compiled already")
-    parser.add_argument("--canary", type=Path, help="the same for canary.yaml. Only a copy is ruined")
+    parser.add_argument("--canary", type=Path, help="the same for canary.yaml")
     parser.add_argument("--rate", type=int, default=2000, help="requests a second")
     parser.add_argument("--seconds", type=float, default=4, help="of each phase")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name, closing(RedisServer(Path(name))) as redis:
-        stable, canary = options.artifact or work.compile_ranker(Path(name, "ranker")), Path(name, "canary")
-        if options.canary:
-            shutil.copytree(options.canary, canary)
-        else:
-            work.compile_ranker(canary, Path(__file__).with_name("canary.yaml"))
+        stable = options.artifact or work.compile_ranker(Path(name, "ranker"))
+        built = options.canary or work.compile_ranker(
+            Path(name, "built"), Path(__file__).with_name("canary.yaml")
+        )
+        canary = shutil.copytree(built, Path(name, "canary"))
         batches = work.held_out_batches(stable, USERS, ROWS)
-        tables = {path: path.read_bytes() for path in canary.glob("cpu/*.table")}
         config = {
             "cache": {"url": redis.url, "features": True, "results": True, "cold_start": "cold.json"},
             "canary": {"artifact": canary, "percent": 50},
             "circuit_breaker": {"failure_threshold": 0.3, "recovery_timeout": "1s"},
         }
-
-        def repair() -> None:
-            _overwrite(tables)
-            redis.start()
-            _write_features(redis, batches)
-
-        phases: dict[str, Callable[[], object]] = {
-            "Healthy": lambda: None,
-            "Redis frozen": lambda: redis.process.send_signal(signal.SIGSTOP),
-            "Redis thawed": lambda: redis.process.send_signal(signal.SIGCONT),
-            "Redis killed": redis.close,
-            "Canary broken too": partial(_overwrite, {path: bytes(len(old)) for path, old in tables.items()}),
-            "Both repaired": repair,
-        }
         _write_features(redis, batches)
-        with wire.serve(stable, config, {"history": COLD_HISTORY}) as port:
-            clients = NotedClients(port, batches, stable, canary)
+        with wire.serve(stable, config, {"history": COLD_HISTORY}) as served:
+            clients = NotedClients(served.port, batches, stable, canary)
+            phases = _phases(redis, _open_tables(served.pid), batches)
             gc.disable()
-            rows = uvloop.run(_play(clients, port, phases, options.rate, options.seconds))
+            rows = uvloop.run(_play(clients, served.port, phases, options.rate, options.seconds))
     print_table(
         ["Phase", "Right", "Shed", "Wrong", "Failed", *NOTES.values(), "p99, ms", "Open at its end"], rows
     )
+
+
+def _phases(
+    redis: RedisServer, tables: Mapping[Path, bytes], batches: Sequence[Batch]
+) -> dict[str, Callable[[], object]]:
+    def repair() -> None:
+        _overwrite(tables)
+        redis.start()
+        _write_features(redis, batches)
+
+    return {
+        "Healthy": lambda: None,
+        "Redis frozen": lambda: redis.process.send_signal(signal.SIGSTOP),
+        "Redis thawed": lambda: redis.process.send_signal(signal.SIGCONT),
+        "Redis killed": redis.close,
+        "Canary broken too": partial(_overwrite, {path: bytes(len(old)) for path, old in tables.items()}),
+        "Both repaired": repair,
+    }
+
+
+def _open_tables(pid: int) -> dict[Path, bytes]:
+    """The server's private copies of the canary's tables, which only its descriptors still name."""
+    descriptors = Path(f"/proc/{pid}/fd").iterdir()
+    if not (found := {each: each.read_bytes() for each in descriptors if ".table" in each.readlink().name}):
+        raise RuntimeError("the server has no table file open, so the canary cannot be broken")
+    return found
 
 
 async def _play(

@@ -53,7 +53,7 @@ def main() -> None:
             with chdir(checkout):
                 ports[checkout.name] = servers.enter_context(work.serve(artifact)).port
         for name, config in () if ports else _sections(artifact).items():
-            ports[name] = servers.enter_context(wire.serve(artifact, config))
+            ports[name] = servers.enter_context(wire.serve(artifact, config)).port
         _time_load(artifact, ports, options.rounds, options.seconds)
 
 
@@ -66,9 +66,9 @@ def _time_hits(artifact: Path) -> None:
         lacking = wire.infer_body(batch, user=7, scene="feed")
         requests[f"A hit, batch {rows}, history from features"] = wire.post(work.INFER, lacking)
     features = orjson.dumps({"user": 7, "scene": "feed", "inputs": {"history": history}})
-    with wire.serve(artifact, {"cache": {"features": True, "results": True}}) as port:
+    with wire.serve(artifact, {"cache": {"features": True, "results": True}}) as served:
         gc.disable()
-        times = uvloop.run(_in_turn(port, wire.post("/v2/models/ranker/features", features), requests))
+        times = uvloop.run(_in_turn(served.port, wire.post("/v2/models/ranker/features", features), requests))
     medians = {name: 1000 * statistics.median(each) for name, each in times.items()}
     print_table(
         ["Request", "Bytes", "p50, ms", "Beyond an empty one, ms"],

@@ -91,7 +91,7 @@ def _start(
     def start(*, results: bool) -> Contender:
         config = {"cache": {"features": True, "results": results, "cold_start": "cold.json"}}
         return Contender(
-            servers.enter_context(wire.serve(artifact, config, {"history": COLD_HISTORY})), requests
+            servers.enter_context(wire.serve(artifact, config, {"history": COLD_HISTORY})).port, requests
         )
 
     requests = encode(f"{MODEL}/features", ours)

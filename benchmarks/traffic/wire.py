@@ -56,10 +56,10 @@ class Line:
 
 
 @contextmanager
-def serve(artifact: Path, config: Mapping[str, object], cold: object = None) -> Iterator[int]:
-    """Yields the port. `cold` is the content of `cold.json`, which lies beside the configuration."""
+def serve(artifact: Path, config: Mapping[str, object], cold: object = None) -> Iterator[work.Served]:
+    """`cold` is the content of `cold.json`, which lies beside the configuration."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "cold.json").write_text(json.dumps(cold))
         (path := Path(folder, "serve.yaml")).write_text(json.dumps(config, default=str))
         with work.serve(artifact, "--config", str(path)) as served:
-            yield served.port
+            yield served

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
-
-import orjson
 
 from tensorsmith.errors import DataError, InputError
 from tensorsmith.serving.calls import Call, Refusal, Shed
@@ -15,15 +14,19 @@ from tensorsmith.serving.release import Release
 from tensorsmith.serving.traffic.cold_start import ColdFile, ColdStart
 from tensorsmith.serving.traffic.course import Course
 from tensorsmith.serving.traffic.lookups import Lookups
+from tensorsmith.serving.traffic.records import Records
 from tensorsmith.serving.traffic.rows import Rows
 from tensorsmith.serving.traffic.stores import Store, StoreDownError, key_of
 from tensorsmith.signature import Batch
 
 AGES = (1, 5, 15, 60, 300, 900, 3600, 4 * 3600, 12 * 3600, 86_400, 3 * 86_400, 7 * 86_400)
-MOST_RECORD_BYTES = 1 << 20
-LATEST_TIME = 1e11
-"""In seconds. A later one is in milliseconds by mistake."""
 NOT_KEPT = "this server keeps no features. Add `cache: {features: true}` to its configuration"
+
+
+class Fitted(NamedTuple):
+    rows: Rows
+    records: Records
+    cold: ColdStart
 
 
 class Features:
@@ -39,9 +42,9 @@ class Features:
         """`store` holds the users' own, if they have any."""
         self._name, self._store, self._ttl, self._cold, self._lookups = name, store, ttl, cold, lookups
         self._age = metrics.histogram("feature_age_seconds", "The age of a user's features when used.", AGES)
-        self._fitted: WeakKeyDictionary[Release, tuple[Rows, ColdStart]] = WeakKeyDictionary()
+        self._fitted: WeakKeyDictionary[Release, Fitted] = WeakKeyDictionary()
 
-    def fit(self, release: Release) -> tuple[Rows, ColdStart]:
+    def fit(self, release: Release) -> Fitted:
         """Raises `DataError` if the cold-start file does not suit the artifact. Any thread may call this."""
         if (fitted := self._fitted.get(release)) is None:
             fitted = self._fitted[release] = _fit(release, self._cold)
@@ -58,23 +61,18 @@ class Features:
         """Replaces all the features of `owner`'s user, scene and feature version."""
         if (store := self._store) is None:
             raise Refusal(404, NOT_KEPT)
-        self.fit(release)[0].read(written)
-        record = orjson.dumps({"time": time.time() if when is None else when, "inputs": written})
-        if len(record) > MOST_RECORD_BYTES:
-            raise Refusal(
-                413, f"a user's features take at most {MOST_RECORD_BYTES >> 20} MiB as JSON. Send fewer"
-            )
+        record = self.fit(release).records.write(written, time.time() if when is None else when)
         try:
             await store.put(self._key(owner, release), record, self._ttl)
         except StoreDownError:
             raise Shed("store", "the store did not take the features. Try again") from None
 
     async def fill(self, course: Course) -> None:
-        rows, cold = self.fit(course.release)
+        rows, records, cold = self.fit(course.release)
         if not (lacking := rows.lacking(course.inputs)):
             return
         call, notes = course.call, course.notes
-        outcome, own = await self._of_user(course, rows) if self._store and call.user else ("", {})
+        outcome, own = await self._of_user(course, records) if self._store and call.user else ("", {})
         found = [name for name in lacking if name in own]
         rest = [name for name in lacking if name not in own]
         if outcome:
@@ -93,8 +91,7 @@ class Features:
             course.fall_back("features")
         course.inputs = rows.fill(course.inputs, own, lacking)
 
-    async def _of_user(self, course: Course, rows: Rows) -> tuple[str, Batch]:
-        """Others write to the store too, so a record is checked whenever it is read."""
+    async def _of_user(self, course: Course, records: Records) -> tuple[str, Batch]:
         key = self._key(course.call, course.release)
         try:
             stored = self._store and await self._store.get(key, None, course.call.deadline)
@@ -102,19 +99,11 @@ class Features:
             return "down", {}
         if not stored:
             return "miss", {}
-        try:
-            record = orjson.loads(stored) if len(stored) <= MOST_RECORD_BYTES else None
-            if not isinstance(record, dict) or not isinstance(record.get("inputs"), dict):
-                return "invalid", {}
-            features = rows.read(record["inputs"])
-        except (orjson.JSONDecodeError, InputError):
+        if (record := records.read(stored)) is None:
             return "invalid", {}
-        if (when := record.get("time")) is not None:
-            # Taken as it is, a time in milliseconds would pass for fresh for ever.
-            if type(when) not in (int, float) or not 0 <= when <= LATEST_TIME:
-                return "invalid", {}
-            self._age.observe(max(0.0, time.time() - when))
-        return "hit", features
+        if record.time is not None:
+            self._age.observe(max(0.0, time.time() - record.time))
+        return "hit", record.features
 
     def _key(self, call: Call, release: Release) -> str:
         return key_of(self._name, "features", call.user, call.scene, _version(call, release))
@@ -124,14 +113,14 @@ def _version(call: Call, release: Release) -> str | None:
     return call.feature_version or release.feature_version
 
 
-def _fit(release: Release, cold: ColdFile | None) -> tuple[Rows, ColdStart]:
+def _fit(release: Release, cold: ColdFile | None) -> Fitted:
     rows = Rows(release.manifest.signature)
     if cold is None:
-        return rows, ColdStart({})
+        return Fitted(rows, Records(rows), ColdStart({}))
     general = cold.for_model(rows, release.feature_version)
     if not general.entries:
         raise DataError(f"{cold.path} has no entry for feature version {release.feature_version!r}. Add one")
-    return rows, general
+    return Fitted(rows, Records(rows), general)
 
 
 def _nowhere(names: list[str], *, store_down: bool) -> Exception:

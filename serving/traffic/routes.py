@@ -16,7 +16,8 @@ from tensorsmith.serving.inference.parameters import read_object, read_parameter
 from tensorsmith.serving.inference.routes import require_model
 from tensorsmith.serving.inference.schemas import SWITCH, TEXT, record
 from tensorsmith.serving.service import Service
-from tensorsmith.serving.traffic.features import LATEST_TIME, NOT_KEPT
+from tensorsmith.serving.traffic.features import NOT_KEPT
+from tensorsmith.serving.traffic.records import LATEST_TIME
 
 OWNER = ("user", "scene", "feature_version")
 LABEL: Schema = {**TEXT, "type": ["string", "integer", "null"]}

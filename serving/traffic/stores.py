@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import time
 from collections import OrderedDict
 from collections.abc import Callable
@@ -13,11 +14,16 @@ from tensorsmith.serving.calls import Refusal
 
 ENTRY_BYTES = 256
 """What Python adds to a key and its value."""
+PLAIN = re.compile(r"[A-Za-z0-9_.~-]*")
+"""Text that percent-encoding leaves as it is."""
 
 
 def key_of(*parts: str | None) -> str:
     """Percent-encoding leaves no colon in a part, so different parts give different keys. Absent is empty."""
-    return ":".join(["tensorsmith", *[quote(part or "", safe="", errors="surrogatepass") for part in parts]])
+    texts = [part or "" for part in parts]
+    if not PLAIN.fullmatch("".join(texts)):
+        texts = [quote(text, safe="", errors="surrogatepass") for text in texts]
+    return ":".join(["tensorsmith", *texts])
 
 
 class StoreDownError(Exception):
