@@ -21,7 +21,8 @@ PACKAGES = {
     "genai": ["onnxruntime-genai==0.18.0"],
     # From source, so that it is built for this CPU.
     "llama": ["--no-binary=llama-cpp-python", "llama-cpp-python==0.3.38", "gguf==0.19.0"],
-    "olive": ["olive-ai==0.13.0"],
+    # It imports a name that later OpenTelemetry releases have dropped.
+    "olive": ["olive-ai==0.13.0", "opentelemetry-sdk==1.39.1"],
     "openvino": ["openvino==2026.5.1", "nncf==3.4.0"],
 }
 SEES_OURS = ("olive",)

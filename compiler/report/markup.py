@@ -10,6 +10,7 @@ from tensorsmith.compiler.report.tables import Table
 STATUS_CLASSES = {"passed": "passed", "failed": "failed", "not executed": "untried", "not judged": "untried"}
 MOST_OPEN_ROWS = 24
 LONG_CELL = 40
+WIDE_COLUMNS = 4
 
 
 def heading(text: str) -> str:
@@ -33,9 +34,12 @@ def folded(summary: str, markup: str) -> str:
 
 
 def grid(table: Table) -> str:
+    """On a phone, each row of a wide table becomes a card, in which a cell shows its column's title."""
+    wide = len(table.header) >= WIDE_COLUMNS and all(table.header)
+    titles = [f' data-title="{escape(title)}"' if wide else "" for title in table.header]
     head = "".join(f"<th>{escape(title)}</th>" for title in table.header)
-    body = "\n".join(f"<tr>{''.join(map(_cell, row))}</tr>" for row in table.rows)
-    return f'<div class="scroll"><table><tr>{head}</tr>\n{body}</table></div>'
+    body = "\n".join(f"<tr>{''.join(map(_cell, row, titles))}</tr>" for row in table.rows)
+    return f'<div class="scroll{" wide" * wide}"><table><tr>{head}</tr>\n{body}</table></div>'
 
 
 def sections(tables: Iterable[Table]) -> list[str]:
@@ -52,6 +56,7 @@ def sections(tables: Iterable[Table]) -> list[str]:
     ]
 
 
-def _cell(text: str) -> str:
-    kind = STATUS_CLASSES.get(text, "long" if len(text) > LONG_CELL else "")
-    return f'<td class="{kind}">{escape(text)}</td>' if kind else f"<td>{escape(text)}</td>"
+def _cell(text: str, attributes: str) -> str:
+    if kind := STATUS_CLASSES.get(text, "long" if len(text) > LONG_CELL else ""):
+        attributes += f' class="{kind}"'
+    return f"<td{attributes}>{escape(text)}</td>"
