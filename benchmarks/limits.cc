@@ -22,7 +22,7 @@ using Floats = __m256;
 #endif
 
 // Enough independent sums to hide an instruction's latency.
-constexpr int kChains = 12, kTurns = 2'000'000, kRounds = 15;
+constexpr int kChains = 12, kTurns = 2'000'000, kRounds = 9;
 constexpr size_t kHugePage = 2 << 20, kLine = 64, kAhead = 4096;
 
 template <class Work>
@@ -84,7 +84,9 @@ double read_rate(int threads, size_t bytes) {
 int main(int, char** argv) {
   const int threads = std::atoi(argv[1]);
   const double steps = 1.0 * kChains * kTurns;
-  const double bytes = best_rate(threads, steps * sizeof(Ints), [](int) { repeat<Ints>(add_byte_products); });
+  const double bytes = best_rate(threads, steps * sizeof(Ints), [](int) {
+    repeat<Ints>([](Ints sums, Ints x) { return add_byte_products(sums, x); });
+  });
   const double floats = best_rate(threads, steps * sizeof(Floats) / sizeof(float), [](int) {
     repeat<Floats>([](Floats sums, Floats x) { return WIDE(fmadd_ps)(x, x, sums); });
   });

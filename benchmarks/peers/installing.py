@@ -25,6 +25,8 @@ PACKAGES = {
     "olive": ["olive-ai==0.13.0", "opentelemetry-sdk==1.39.1"],
     "openvino": ["openvino==2026.5.1", "nncf==3.4.0"],
 }
+BUILDING = {"CMAKE_ARGS": "-DLLAVA_BUILD=OFF"}
+"""Leaves out the image models of llama.cpp, which take long to compile."""
 SEES_OURS = ("olive",)
 """It only converts, and would otherwise install a second PyTorch."""
 
@@ -62,6 +64,6 @@ class Installed:
                 packages = Path(sysconfig.get_path("purelib", vars={"base": str(folder)}))
                 (packages / "ours.pth").write_text(sysconfig.get_path("purelib"))
             install = [str(python), "-m", "pip", "install", "--quiet", "--no-compile", *PACKAGES[peer]]
-            subprocess.run(install, stdout=sys.stderr, check=True)
+            subprocess.run(install, env=os.environ | BUILDING, stdout=sys.stderr, check=True)
             done.touch()
         return python
