@@ -31,6 +31,7 @@ def confirm(
         built = build(search.file, not search.can_retreat)
         first = next(iter(built.records))
         size = built.manifest.target_bytes(first)
+        search.built(size)
         failures = [each for record in built.records.values() for each in record["failures"]]
         gates = [gate for record in built.records.values() for gate in record.get("gates", ())]
         slowness = [

@@ -13,6 +13,8 @@ from tensorsmith.version import VERSION
 
 STAGE = "auto"
 RESULT = "result.json"
+DECIDING = ("account.py", "confirming.py", "recipes.py", "search.py", "solver.py", "units.py")
+"""These modules measure nothing, and what they decide is in the keys."""
 
 
 class Journal:
@@ -20,7 +22,8 @@ class Journal:
 
     def __init__(self) -> None:
         self.reused = 0
-        self._code = [hash_file(path) for path in sorted(Path(__file__).parent.rglob("*.py"))]
+        modules = sorted(Path(__file__).parent.rglob("*.py"))
+        self._code = [hash_file(path) for path in modules if path.name not in DECIDING]
 
     def folder(self, key: object, measure: Callable[[Path], object]) -> tuple[Any, Path]:
         """What `measure` gave, as plain data, and the folder in which it may have left files."""

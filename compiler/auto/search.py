@@ -44,13 +44,15 @@ class Search:
         """By validation."""
         self.other_bytes = other_bytes(subject.model, self.units)
         sizes = [np.array([option.bytes for option in unit.options], np.float64) for unit in self.units]
-        most_bytes = (self.asked.max_size or math.inf) - self.other_bytes
-        if (smallest := total(sizes, least(sizes))) > most_bytes:
+        limit, smallest = self.asked.max_size or math.inf, total(sizes, least(sizes))
+        if smallest > limit:
             raise GateError(
-                f"no plan fits max_size, which is {format_bytes(self.asked.max_size or 0)}. The nearest has every "
-                f"layer and table that auto may choose in its narrowest form, and takes about "
+                f"no plan fits max_size, which is {format_bytes(limit)}. The nearest has every layer and table "
+                f"that auto may choose in its narrowest form, and takes about "
                 f"{format_bytes(smallest + self.other_bytes)}. Raise max_size, or leave more to auto"
             )
+        # The rest is only an estimate until a plan is built, so it rules none out.
+        most_bytes = max(limit - self.other_bytes, smallest)
 
         self.bench = Bench(subject, self.units, progress)
         errors = self.bench.errors()
@@ -75,6 +77,10 @@ class Search:
         """Whether a truer plan is left to try, should validation find this one inaccurate."""
         return self._retreat() is not None
 
+    def built(self, size: int) -> None:
+        """Takes the real size of the present plan."""
+        self.other_bytes = size - round(total(self.problem.bytes, self.plan))
+
     def revise(self, *, inaccurate: bool, bytes_over: int, slowness: float) -> bool:
         """Moves on to another plan after one that validation failed. False if there is none worth building.
 
@@ -84,7 +90,6 @@ class Search:
         if len(self.rejected) >= len(RETREATS) or (inaccurate and not self.can_retreat):
             return False
         if bytes_over > 0:
-            self.other_bytes += bytes_over + round(problem.most_bytes - total(problem.bytes, plan))
             problem = replace(problem, most_bytes=total(problem.bytes, plan) - bytes_over)
         if slowness > 1 and self.timed and problem.goal != "fastest":
             problem = replace(problem, most_time=TIME_MARGIN * total(problem.time, plan) / slowness)

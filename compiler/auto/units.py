@@ -31,7 +31,7 @@ from tensorsmith.targets.gpu.layers.precisions import OLDEST_GPU
 from tensorsmith.targets.tensorrt.builders import choose_builders
 
 BLOCKS: dict[WeightFormat, tuple[int, ...]] = {"int8": (32, 64, 128, 256), "int4": (16, 32, 64, 128)}
-UNIT_BYTES = 768
+UNIT_BYTES = 256
 """What quantizing adds to the graph for a unit."""
 TABLE_FORMATS: tuple[TableFormat, ...] = ("fp32", "fp16", "int8", "int4", "int2")
 
