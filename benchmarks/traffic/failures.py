@@ -80,7 +80,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--artifact", type=Path, help="the ranker, if it is compiled already")
     parser.add_argument("--canary", type=Path, help="the same for canary.yaml")
-    parser.add_argument("--rate", type=int, default=2000, help="requests a second")
+    parser.add_argument("--rate", type=int, default=1000, help="requests a second")
     parser.add_argument("--seconds", type=float, default=4, help="of each phase")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name, closing(RedisServer(Path(name))) as redis:
@@ -92,6 +92,8 @@ def main() -> None:
         batches = work.held_out_batches(stable, USERS, ROWS)
         config = {
             "cache": {"url": redis.url, "features": True, "results": True, "cold_start": "cold.json"},
+            # The clients and Redis need the other core.
+            "threads": 1,
             "canary": {"artifact": canary, "percent": 50},
             "circuit_breaker": {"failure_threshold": 0.3, "recovery_timeout": "1s"},
         }

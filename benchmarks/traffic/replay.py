@@ -88,19 +88,24 @@ def _start(
             f"/{route}/{feed.user}", orjson.dumps({k: v.tolist() for k, v in feed.inputs.items()})
         )
 
-    def start(*, results: bool) -> Contender:
-        config = {"cache": {"features": True, "results": results, "cold_start": "cold.json"}}
+    def start(*, results: bool = True, threads: int | None = 1) -> Contender:
+        """One thread is what PyTorch gets, and leaves the client a core."""
+        config = {
+            "threads": threads,
+            "cache": {"features": True, "results": results, "cold_start": "cold.json"},
+        }
         return Contender(
             servers.enter_context(wire.serve(artifact, config, {"history": COLD_HISTORY})).port, requests
         )
 
     requests = encode(f"{MODEL}/features", ours)
-    contenders = {OURS: start(results=True)}
+    contenders = {OURS: start()}
     if not alone:
         contenders[f"{OURS}, no result cache"] = start(results=False)
+        contenders[f"{OURS}, a thread for each core"] = start(threads=None)
+        port = servers.enter_context(serve_peer("benchmarks.traffic.torch_peer"))
         for name, route in ((PEER, "computed"), (f"{PEER}, results in a dict", "cached")):
-            port = servers.enter_context(serve_peer("benchmarks.traffic.torch_peer"))
-            contenders[name] = Contender(port, encode("/features", partial(theirs, route)))
+            contenders[name] = Contender(port, encode(f"/features/{route}", partial(theirs, route)))
     return contenders
 
 

@@ -34,7 +34,8 @@ def quickest() -> Eager:
 def main() -> None:
     torch.set_grad_enabled(False)
     model, app = quickest(), FastAPI()
-    features: dict[int, list[int] | None] = {}
+    features: dict[tuple[str, int], list[int] | None] = {}
+    """By route and user, since each route plays the log for itself."""
     results: dict[tuple[bytes, tuple[int, ...]], bytes] = {}
 
     def score(body: bytes, history: list[int] | None) -> bytes:
@@ -52,19 +53,19 @@ def main() -> None:
             {"outputs": [{"data": each} for each in outputs.values()]}, None, orjson.OPT_SERIALIZE_NUMPY
         )
 
-    @app.post("/features")
-    async def write(request: Request) -> Response:
+    @app.post("/features/{route}")
+    async def write(route: str, request: Request) -> Response:
         given = orjson.loads(await request.body())
-        features[given["user"]] = given["inputs"].get("history")
+        features[route, given["user"]] = given["inputs"].get("history")
         return Response(b"{}")
 
     @app.post("/computed/{user}")
     async def compute(user: int, request: Request) -> Response:
-        return Response(score(await request.body(), features.get(user)))
+        return Response(score(await request.body(), features.get(("computed", user))))
 
     @app.post("/cached/{user}")
     async def recall(user: int, request: Request) -> Response:
-        body, history = await request.body(), features.get(user)
+        body, history = await request.body(), features.get(("cached", user))
         if (key := (body, tuple(history or ()))) not in results:
             results[key] = score(body, history)
         return Response(results[key])
