@@ -17,13 +17,15 @@
 #include "buffer.h"
 #include "linear/job.h"
 #include "packed/job.h"
+#include "tables/map.h"
 
 namespace tensorsmith {
 
 struct Kernels {
   int64_t lanes;
-  // False if an id is outside the table.
+  // These two give false if an id is outside the table.
   bool (*pool_bags)(const bag::Job&, int64_t first, int64_t last);
+  bool (*find_rows)(const bag::Job&, const tables::Map&, tables::Chunk&);
   void (*pool_found)(const bag::Job&, const bag::Found&, bag::Progress&);
   void (*round_rows)(const linear::Job&, int64_t first, int64_t last);
   void (*multiply_floats)(const linear::Job&, const linear::Tile&);

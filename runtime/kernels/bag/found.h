@@ -12,12 +12,11 @@ constexpr int64_t kStripBytes = kCacheLine, kStripRows = 8;
 constexpr uint8_t kInterleaved = 6, kPadding = 12, kElsewhere = 13;
 
 struct Found {
-  // A cache line past the end of each row may be read.
+  // A cache line past the end of each row may be read. An id of the other two kinds has none.
   const uint8_t* const* rows;
   const uint8_t* kinds;
   int64_t count;
   int64_t last_bag;  // The first that is not this task's.
-  bool distant;      // Whether the rows are too many to stay in the CPU's cache.
 };
 
 // A bag may be longer than one run. Its whole vectors add up in the output, and the rest waits here.

@@ -11,125 +11,136 @@ template <class V, bool kMax>
 class FoundPooler {
  public:
   static void run(const Job& job, const Found& found, Progress& progress) {
-    FoundPooler(job, found).pool(progress);
+    FoundPooler(job, found, progress).pool();
   }
 
  private:
   using Floats = typename V::Floats;
-  static constexpr int64_t kRowsAhead = 6, kMostBytesAhead = 512;
 
-  TENSORSMITH_INLINE FoundPooler(const Job& job, const Found& found)
-      : job_(job), found_(found), whole_(job.dim / V::kLanes * V::kLanes) {
-    for (int kind = 0; kind < kInterleaved; ++kind) bytes_[kind] = row_bytes_of(Format(kind), job.dim);
-  }
+  // The ids of one bag that are among those found.
+  struct Part {
+    float* output;
+    int64_t first, last;
+    bool begins, ends;
+  };
 
-  TENSORSMITH_INLINE void pool(Progress& progress) {
-    const int64_t base = progress.position;
-    int64_t index = 0, bag = progress.bag;
-    count_ = progress.count;
-    biases_ = progress.biases;
-    tail_ = load<Floats>(progress.tail);
+  template <int kVectors>
+  struct Strip {
+    Floats pooled[kVectors];
+    float biases;
+    int64_t count, column;
+  };
+
+  TENSORSMITH_INLINE FoundPooler(const Job& job, const Found& found, Progress& progress)
+      : job_(job), found_(found), base_(progress.position), progress_(progress) {}
+
+  TENSORSMITH_INLINE void pool() {
+    int64_t index = 0, bag = progress_.bag;
     for (; bag < found_.last_bag; ++bag) {
-      float* output = job_.output + bag * job_.output_stride;
-      if (base + index == job_.start(bag)) begin(output);
-      const int64_t stop = job_.start(bag + 1) - base;
-      for (const int64_t end = std::min(stop, found_.count); index < end; ++index) {
-        if (found_.distant) fetch_ahead(index);
-        add_any(index, base + index, output);
-      }
-      if (index < stop) break;
-      finish(output);
+      const int64_t stop = job_.start(bag + 1) - base_;
+      const Part part{job_.output + bag * job_.output_stride, index, std::min(stop, found_.count),
+                      base_ + index == job_.start(bag), stop <= found_.count};
+      int64_t column = 0;
+      strips<4>(part, column);
+      strips<2>(part, column);
+      strips<1>(part, column);
+      if (column < job_.dim) strip<1, true>(part, column);
+      index = part.last;
+      if (!part.ends) break;
     }
-    progress.bag = bag;
-    progress.position = base + index;
-    progress.count = count_;
-    progress.biases = biases_;
-    store(progress.tail, tail_);
+    progress_.bag = bag;
+    progress_.position = base_ + index;
   }
 
-  TENSORSMITH_INLINE void fetch_ahead(int64_t index) const {
-    if (index + 2 * kRowsAhead < found_.count) prefetch(found_.rows[index + 2 * kRowsAhead], 0);
-    if (index + kRowsAhead >= found_.count) return;
-    const uint8_t kind = found_.kinds[index + kRowsAhead];
-    if (kind >= kPadding) return;
-    const uint8_t* row = found_.rows[index + kRowsAhead];
-    const bool strips = kind >= kInterleaved;
-    const int64_t bytes = std::min(bytes_[strips ? kind - kInterleaved : kind], kMostBytesAhead);
-    for (int64_t byte = kCacheLine; byte < bytes; byte += kCacheLine)
-      prefetch(row, strips ? byte * kStripRows : byte);
-    if (!strips) prefetch(row, bytes - 1);
+  template <int kVectors>
+  TENSORSMITH_INLINE void strips(const Part& part, int64_t& column) {
+    for (; column + kVectors * V::kLanes <= job_.dim; column += kVectors * V::kLanes)
+      strip<kVectors, false>(part, column);
   }
 
-  TENSORSMITH_INLINE void begin(float* output) {
-    tail_ = V::splat(kMax ? -std::numeric_limits<float>::infinity() : 0.0f);
-    for (int64_t column = 0; column < whole_; column += V::kLanes) store(output + column, tail_);
-    count_ = 0;
-    biases_ = 0;
-  }
+  template <int kVectors, bool kPartial>
+  TENSORSMITH_INLINE void strip(const Part& part, int64_t column) {
+    float* const output = part.output + column;
+    float* const waiting = kPartial ? progress_.tail : output;
+    const Floats nothing = V::splat(kMax ? -std::numeric_limits<float>::infinity() : 0.0f);
+    Strip<kVectors> sums{{}, part.begins ? 0 : progress_.biases, part.begins ? 0 : progress_.count, column};
+    TENSORSMITH_UNROLL
+    for (int v = 0; v < kVectors; ++v)
+      sums.pooled[v] = part.begins ? nothing : load<Floats>(waiting + v * V::kLanes);
 
-  TENSORSMITH_INLINE void add_any(int64_t index, int64_t position, float* output) {
-    const uint8_t* row = found_.rows[index];
-    const uint8_t kind = found_.kinds[index];
-    count_ += kind != kPadding;
-    add_one_of(kind, row, position, output, std::make_integer_sequence<int, 2 * kInterleaved>());
-  }
-
-  template <int... kKinds>
-  TENSORSMITH_INLINE void add_one_of(uint8_t kind, const uint8_t* row, int64_t position, float* output,
-                                     std::integer_sequence<int, kKinds...>) {
-    static_cast<void>(((kind == kKinds && add<kKinds>(row, position, output)) || ...));
-  }
-
-  template <int kKind>
-  TENSORSMITH_INLINE bool add(const uint8_t* start, int64_t position, float* output) {
-    constexpr bool kStrips = kKind >= kInterleaved;
-    using Decoder = Row<V, Format(kKind % kInterleaved), false, kStrips>;
-    constexpr bool kAffine = Decoder::kAffine;
-    const Decoder row(start, job_.dim, bytes_[kKind % kInterleaved], nullptr);
-    float scale = row.scale(), bias = row.bias();
-    if (!kMax && job_.weights) {
-      scale *= job_.weights[position];
-      if (kAffine) bias *= job_.weights[position];
-    }
-    if (kAffine) biases_ += bias;
-    for (int64_t column = 0; column < whole_; column += V::kLanes) {
-      store(output + column, join<kAffine>(load<Floats>(output + column), row.codes(column), scale, bias));
-    }
     // Only rows of whole vectors are interleaved.
-    if (!kStrips && whole_ < job_.dim) tail_ = join<kAffine>(tail_, row.codes(whole_), scale, bias);
+    const std::make_integer_sequence<int, kPartial ? kInterleaved : kPadding> kinds{};
+    sums.count += part.last - part.first;
+    for (int64_t index = part.first; index < part.last;) {
+      if (!add_any_run(sums, index, part.last, kinds)) sums.count -= found_.kinds[index++] == kPadding;
+    }
+
+    TENSORSMITH_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      if (part.ends) {
+        store_up_to(output + v * V::kLanes, result_of(sums, v), kPartial ? job_.dim - column : V::kLanes);
+      } else {
+        store(waiting + v * V::kLanes, sums.pooled[v]);
+      }
+    }
+    // Every strip starts from the same two, so only the last may change them.
+    if (!part.ends && column + kVectors * V::kLanes >= job_.dim) {
+      progress_.count = sums.count;
+      progress_.biases = sums.biases;
+    }
+  }
+
+  // Adds the rows from `index` on that are of one kind, and moves it past them. False if that id has no row.
+  template <int kVectors, int... kKinds>
+  TENSORSMITH_INLINE bool add_any_run(Strip<kVectors>& sums, int64_t& index, int64_t last,
+                                      std::integer_sequence<int, kKinds...>) const {
+    const uint8_t kind = found_.kinds[index];
+    return ((kind == kKinds && add_run<kKinds>(sums, index, last)) || ...);
+  }
+
+  template <int kKind, int kVectors>
+  TENSORSMITH_INLINE bool add_run(Strip<kVectors>& sums, int64_t& index, int64_t last) const {
+    do {
+      add<Format(kKind % kInterleaved), kKind >= kInterleaved>(sums, index);
+    } while (++index < last && found_.kinds[index] == kKind);
     return true;
   }
 
-  template <bool kAffine>
-  static TENSORSMITH_INLINE Floats join(Floats pooled, Floats codes, float scale, float bias) {
-    if constexpr (kMax) {
-      const Floats value = kAffine ? codes * scale + bias : codes;
-      return ((value > pooled) | (value != value)) ? value : pooled;
-    } else {
-      return V::multiply_add(codes, V::splat(scale), pooled);
+  template <Format kFormat, bool kStrips, int kVectors>
+  TENSORSMITH_INLINE void add(Strip<kVectors>& sums, int64_t index) const {
+    using Decoder = Row<V, kFormat, false, kStrips>;
+    constexpr bool kAffine = Decoder::kAffine;
+    const Decoder row(found_.rows[index], job_.dim, row_bytes_of(kFormat, job_.dim), nullptr);
+    float scale = row.scale(), bias = row.bias();
+    if (!kMax && job_.weights) {
+      scale *= job_.weights[base_ + index];
+      if (kAffine) bias *= job_.weights[base_ + index];
+    }
+    if (kAffine) sums.biases += bias;
+    TENSORSMITH_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      const Floats codes = row.codes(sums.column + v * V::kLanes), pooled = sums.pooled[v];
+      if constexpr (kMax) {
+        const Floats value = kAffine ? codes * scale + bias : codes;
+        sums.pooled[v] = ((value > pooled) | (value != value)) ? value : pooled;
+      } else {
+        sums.pooled[v] = V::multiply_add(codes, V::splat(scale), pooled);
+      }
     }
   }
 
-  TENSORSMITH_INLINE void finish(float* output) const {
-    for (int64_t column = 0; column < whole_; column += V::kLanes)
-      store(output + column, result_of(load<Floats>(output + column)));
-    if (whole_ < job_.dim) store_up_to(output + whole_, result_of(tail_), job_.dim - whole_);
-  }
-
-  TENSORSMITH_INLINE Floats result_of(Floats pooled) const {
-    if constexpr (kMax) return count_ == 0 ? Floats{} : pooled;
-    const Floats sum = pooled + biases_;
-    return job_.pooling == Pooling::kMean && count_ > 1 ? sum / static_cast<float>(count_) : sum;
+  template <int kVectors>
+  TENSORSMITH_INLINE Floats result_of(const Strip<kVectors>& sums, int v) const {
+    if constexpr (kMax) return sums.count == 0 ? Floats{} : sums.pooled[v];
+    const Floats sum = sums.pooled[v] + sums.biases;
+    return job_.pooling == Pooling::kMean && sums.count > 1 ? sum / static_cast<float>(sums.count) : sum;
   }
 
   // Copies, so that the compiler knows that stores to the output leave them alone.
   const Job job_;
   const Found found_;
-  const int64_t whole_;
-  int64_t bytes_[kInterleaved];
-  int64_t count_;
-  float biases_;
-  Floats tail_;
+  const int64_t base_;
+  Progress& progress_;
 };
 
 template <class V>

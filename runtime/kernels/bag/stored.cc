@@ -24,9 +24,8 @@ bool pool_in_rounds(const Kernels& kernels, tables::Round round, const Task* fir
     round.fetch_misses();
     for (int64_t done = 0;;) {
       const int64_t count = std::min(round.count() - done, end_of(*first) - progress.position);
-      const bool distant = first->job->store->is_large();
-      kernels.pool_found(*first->job,
-                         {round.rows() + done, round.kinds() + done, count, first->last, distant}, progress);
+      const Found found{round.rows() + done, round.kinds() + done, count, first->last};
+      kernels.pool_found(*first->job, found, progress);
       done += count;
       if (progress.bag < first->last) break;
       if (++first == last) return true;
@@ -40,10 +39,11 @@ bool pool_in_rounds(const Kernels& kernels, tables::Round round, const Task* fir
 bool pool_stored(const Kernels& kernels, tables::Staging& staging, const Task* first, const Task* last) {
   if (std::none_of(first, last, [](const Task& task) { return task.job->store->has_cold_rows(); })) {
     alignas(kCacheLine) uint8_t memory[kStackBytes];
-    return pool_in_rounds(kernels, {memory, kStackBytes, 0}, first, last);
+    return pool_in_rounds(kernels, {kernels, memory, kStackBytes, 0}, first, last);
   }
   const tables::Staging::Lease lease(staging);
-  return pool_in_rounds(kernels, {lease.memory(), staging.slot_bytes(), staging.read_bytes()}, first, last);
+  const tables::Round round(kernels, lease.memory(), staging.slot_bytes(), staging.read_bytes());
+  return pool_in_rounds(kernels, round, first, last);
 }
 
 }  // namespace tensorsmith::bag

@@ -10,6 +10,7 @@
 #include "linear/rounding.h"
 #include "lora/kernel.h"
 #include "packed/kernel.h"
+#include "tables/map_kernel.h"
 
 namespace tensorsmith {
 namespace {
@@ -17,6 +18,7 @@ namespace {
 template <class V>
 constexpr Kernels kKernels = {V::kLanes,
                               bag::pool_bags<V>,
+                              tables::find_rows<V>,
                               bag::pool_found<V>,
                               linear::round_rows<V>,
                               linear::multiply_floats<V>,

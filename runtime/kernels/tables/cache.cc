@@ -50,22 +50,32 @@ struct alignas(kCacheLine) Shard {
   std::atomic<bool> locked{false};
   uint32_t uses = 0;
   // From the most recently used: a row's position plus one, or 0 while free, above the number of its slot.
-  uint64_t entries[kWays] = {0, 1, 2, 3, 4, 5, 6};
+  std::atomic<uint64_t> entries[kWays] = {0, 1, 2, 3, 4, 5, 6};
   Sketch sketch;
+
+  uint64_t entry(int way) const { return entries[way].load(std::memory_order_relaxed); }
+  uint64_t slot(int way) const { return entry(way) % (1 << kSlotBits); }
 
   // `kWays` if it is not there.
   int find(uint64_t position) const {
-    int way = 0;
-    while (way < kWays && entries[way] >> kSlotBits != position + 1) ++way;
-    return way;
+    int found = kWays;
+    for (int way = 0; way < kWays; ++way) found = entry(way) >> kSlotBits == position + 1 ? way : found;
+    return found;
+  }
+
+  // The least recently used row's position plus one, or 0 while there is room.
+  uint64_t victim() const { return entry(kWays - 1) >> kSlotBits; }
+  bool admits(uint64_t hash) const {
+    return !victim() || sketch.estimate(hash) > sketch.estimate(mix(victim() - 1));
   }
 
   // Gives the entry's slot.
   int64_t move_to_front(int way, uint64_t position) {
-    const uint64_t slot = entries[way] % (1 << kSlotBits);
-    for (int later = kWays - 1; later > 0; --later) entries[later] = entries[later - (later <= way)];
-    entries[0] = (position + 1) << kSlotBits | slot;
-    return slot;
+    const uint64_t kept = slot(way);
+    for (int later = kWays - 1; later > 0; --later)
+      entries[later].store(entry(later - (later <= way)), std::memory_order_relaxed);
+    entries[0].store((position + 1) << kSlotBits | kept, std::memory_order_relaxed);
+    return kept;
   }
 };
 static_assert(sizeof(Shard) == 2 * kCacheLine, "table_file/geometry.py counts on this size");
@@ -98,6 +108,14 @@ Cache::Cache(int64_t shards, int64_t slot_bytes)
   for (uint64_t index = 0; index < shards_; ++index) new (memory_.get() + index * stride_) Shard;
 }
 
+void Cache::prefetch_slot(uint64_t position, int64_t bytes) const {
+  if (shards_ == 0) return;
+  const uint8_t* start = shard_at(mix(position));
+  const Shard& shard = *reinterpret_cast<const Shard*>(start);
+  if (const int way = shard.find(position); way < kWays)
+    prefetch_row(start + sizeof(Shard) + shard.slot(way) * slot_bytes_, bytes);
+}
+
 bool Cache::take(uint64_t position, uint8_t* to, int64_t bytes) {
   if (shards_ == 0) return false;
   const uint64_t hash = mix(position);
@@ -111,7 +129,11 @@ bool Cache::take(uint64_t position, uint8_t* to, int64_t bytes) {
   }
   shard.sketch.count(hash);
   const int way = shard.find(position);
-  if (way == kWays) return false;
+  if (way == kWays) {
+    // The row will be offered once it is read.
+    if (shard.admits(hash)) prefetch_row(start + sizeof(Shard) + shard.slot(kWays - 1) * slot_bytes_, bytes);
+    return false;
+  }
   std::memcpy(to, start + sizeof(Shard) + shard.move_to_front(way, position) * slot_bytes_, bytes);
   return true;
 }
@@ -124,11 +146,10 @@ Cache::Outcome Cache::offer(uint64_t position, const uint8_t* row, int64_t bytes
   const Attempt lock(shard);
   if (!lock) return Outcome::kRejected;
   if (shard.find(position) < kWays) return Outcome::kKept;
-  const uint64_t victim = shard.entries[kWays - 1] >> kSlotBits;
-  if (victim && shard.sketch.estimate(hash) <= shard.sketch.estimate(mix(victim - 1)))
-    return Outcome::kRejected;
+  if (!shard.admits(hash)) return Outcome::kRejected;
+  const bool full = shard.victim();
   std::memcpy(start + sizeof(Shard) + shard.move_to_front(kWays - 1, position) * slot_bytes_, row, bytes);
-  return victim ? Outcome::kEvicted : Outcome::kKept;
+  return full ? Outcome::kEvicted : Outcome::kKept;
 }
 
 }  // namespace tensorsmith::tables

@@ -15,11 +15,14 @@ class Cache {
   Cache() = default;
   Cache(int64_t shards, int64_t slot_bytes);
 
-  void prefetch(uint64_t position) const {
+  // Two steps ahead of `take`.
+  void prefetch_shard(uint64_t position) const {
     const uint8_t* shard = shard_at(mix(position));
     __builtin_prefetch(shard, 1);
     __builtin_prefetch(shard + kCacheLine, 1);
   }
+  // One step ahead. It takes no lock, since a wrong guess only costs time.
+  void prefetch_slot(uint64_t position, int64_t bytes) const;
   // Counts a use of the row, whether it is there or not.
   bool take(uint64_t position, uint8_t* to, int64_t bytes);
   // A full shard takes it only if it has lately been used more often than the least recently used row.

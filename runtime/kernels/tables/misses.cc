@@ -12,6 +12,7 @@ using Clock = std::chrono::steady_clock;
 
 // A read that takes longer than this went to the disk.
 constexpr std::chrono::microseconds kFromMemory{25};
+constexpr int64_t kRowsAhead = 8;
 
 // Adds to a table's counters when the misses pass on to the next table.
 class Tally {
@@ -89,7 +90,23 @@ class Read {
   int64_t offset_, size_ = 0;
 };
 
+int64_t bytes_of(const Miss& miss) { return miss.store->section_of(miss.position).row_bytes; }
+
 }  // namespace
+
+Miss* take_cached(Miss* first, Miss* last) {
+  Tally tally;
+  Miss* kept = first;
+  for (Miss *next = first, *ahead = first; next < last; ++next) {
+    for (; ahead < last && ahead - next < kRowsAhead; ++ahead)
+      ahead->store->cache().prefetch_slot(ahead->position, bytes_of(*ahead));
+    tally.turn_to(next->store);
+    const bool cached = next->store->cache().take(next->position, next->to, bytes_of(*next));
+    ++tally[cached ? kCacheHits : kMisses];
+    if (!cached) *kept++ = *next;
+  }
+  return kept;
+}
 
 void fetch(Miss* first, Miss* last, uint8_t* buffer) {
   // A table's positions are in the order of its file.

@@ -4,15 +4,18 @@
 
 #include <algorithm>
 
+#include "tables/memory.h"
+
 namespace tensorsmith::tables {
 namespace {
 
-constexpr int64_t kChunk = 128, kSmallestChunk = 8;
+constexpr int64_t kChunk = Chunk::kMostIds, kSmallestChunk = 8;
 constexpr int64_t kIdBytes = sizeof(const uint8_t*) + 1;
 
 }  // namespace
 
-Round::Round(uint8_t* memory, int64_t bytes, int64_t read_bytes) : buffer_(memory) {
+Round::Round(const Kernels& kernels, uint8_t* memory, int64_t bytes, int64_t read_bytes)
+    : kernels_(kernels), buffer_(memory) {
   // A vector may reach a line past the last staged row.
   const int64_t free = bytes - read_bytes - kCacheLine;
   most_ids_ = (read_bytes ? free / 5 : free) / kIdBytes;
@@ -26,17 +29,27 @@ Round::Round(uint8_t* memory, int64_t bytes, int64_t read_bytes) : buffer_(memor
 
 int64_t Round::add(const bag::Job& job, int64_t position, int64_t end) {
   const int64_t before = count_;
-  Counts counts;
+  int64_t pinned = 0;
   while (position < end) {
+    if (most_misses_ - miss_count_ < kChunk) search_caches();
     const int64_t most = std::min(room(*job.store), kChunk), size = std::min(most, end - position);
     if (count_ > 0 && most < std::min(kSmallestChunk, end - position)) break;
-    if (!add_chunk(job, position, size, counts)) return -1;
+    const int64_t more = add_chunk(job, position, size);
+    if (more < 0) return -1;
+    pinned += more;
     position += size;
   }
-  job.store->count(kPinnedHits, counts.held - counts.cold);
-  job.store->count(kCacheHits, counts.cold - counts.missed);
-  job.store->count(kMisses, counts.missed);
+  job.store->count(kPinnedHits, pinned);
   return count_ - before;
+}
+
+void Round::fetch_misses() {
+  search_caches();
+  fetch(misses_, misses_ + miss_count_, buffer_);
+}
+
+void Round::search_caches() {
+  searched_ = miss_count_ = take_cached(misses_ + searched_, misses_ + miss_count_) - misses_;
 }
 
 // As if every id were a miss.
@@ -46,63 +59,36 @@ int64_t Round::room(const Store& store) const {
   return std::min({ids, most_misses_ - miss_count_, (most_staged_ - staged_) / store.widest_cold()});
 }
 
-bool Round::add_chunk(const bag::Job& given, int64_t position, int64_t size, Counts& counts) {
-  // Copies, so that the compiler knows that stores of bytes leave them alone.
-  const bag::Job job = given;
+int64_t Round::add_chunk(const bag::Job& job, int64_t position, int64_t size) {
   Store& store = *job.store;
-  const Map map = store.map();
-  const uint8_t** rows = rows_ + count_;
-  uint8_t* kinds = kinds_ + count_;
+  Chunk chunk;
+  chunk.first = position;
+  chunk.size = size;
+  chunk.rows = rows_ + count_;
+  chunk.kinds = kinds_ + count_;
+  if (!kernels_.find_rows(job, store.map(), chunk)) return -1;
 
-  // For each id that the table holds: its place in the chunk, and its row, which becomes its position.
-  uint32_t places[kChunk];
-  uint64_t values[kChunk];
-  int64_t held = 0, cold = 0;
-  for (int64_t place = 0; place < size; ++place) {
-    const int64_t id = job.id(position + place);
-    if (!job.holds(id) || id == job.padding) {
-      if (!job.is_valid(id)) return false;
-      rows[place] = buffer_;
-      kinds[place] = id == job.padding ? bag::kPadding : bag::kElsewhere;
-      continue;
-    }
-    map.prefetch_row(job.row_of(id));
-    places[held] = place;
-    values[held++] = job.row_of(id);
-  }
-  for (int64_t n = 0; n < held; ++n) map.prefetch_step(values[n] = map.step(values[n]));
-  for (int64_t n = 0; n < held; ++n) {
-    const uint32_t place = places[n];
-    const int64_t found = map.position(values[n]);
-    const Section& section = store.section_of(found);
-    if (found - section.first < section.pinned) {
-      rows[place] = store.pinned_row(section, found - section.first);
-      kinds[place] = static_cast<uint8_t>(section.format) + section.interleaved * bag::kInterleaved;
+  const int64_t cold_before = miss_count_;
+  for (const Chunk::Far* far = chunk.far; far < chunk.far + chunk.far_count; ++far) {
+    const Section& section = store.section_of(far->position);
+    if (const int64_t index = far->position - section.first; index < section.pinned) {
+      chunk.rows[far->place] = section.pinned_row(index);
+      prefetch_row(chunk.rows[far->place], section.row_bytes, section.interleaved);
     } else {
-      store.cache().prefetch(found);
-      kinds[place] = static_cast<uint8_t>(section.format);
-      places[cold] = place;
-      values[cold++] = found;
+      chunk.rows[far->place] = stage(store, section, far->position);
+      chunk.kinds[far->place] = static_cast<uint8_t>(section.format);
     }
   }
-  const int64_t missed_before = miss_count_;
-  for (int64_t n = 0; n < cold; ++n) rows[places[n]] = stage(store, values[n]);
-
-  counts.held += held;
-  counts.cold += cold;
-  counts.missed += miss_count_ - missed_before;
   count_ += size;
-  return true;
+  return chunk.held - (miss_count_ - cold_before);
 }
 
-const uint8_t* Round::stage(Store& store, int64_t position) {
-  const Section& section = store.section_of(position);
+const uint8_t* Round::stage(Store& store, const Section& section, int64_t position) {
   uint8_t* to = staging_ + staged_;
   staged_ += section.row_bytes;
-  if (!store.cache().take(position, to, section.row_bytes)) {
-    const int64_t block = (position - section.first) / section.block_rows;
-    misses_[miss_count_++] = {&store, position, section.block_at(block), to};
-  }
+  store.cache().prefetch_shard(position);
+  const int64_t block = (position - section.first) / section.block_rows;
+  misses_[miss_count_++] = {&store, position, section.block_at(block), to};
   return to;
 }
 
