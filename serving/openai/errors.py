@@ -28,8 +28,8 @@ def blaming(parameter: str | None, other: type[TensorsmithError] = InputError) -
     try:
         yield
     except TooLong as error:
-        # Clients shorten a conversation and try again when they see this code.
-        raise BadParameter(parameter, str(error), "context_length_exceeded") from None
+        # Clients shorten a conversation and try again when they see this code, or LangChain these words.
+        raise BadParameter(parameter, f"the prompt is too long: {error}", "context_length_exceeded") from None
     except (InputError, other) as error:
         raise BadParameter(parameter, str(error)) from None
 

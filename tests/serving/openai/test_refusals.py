@@ -99,7 +99,8 @@ def test_only_a_prompt_that_is_too_long_has_the_code_for_it(server):
     for size in (161, 257, 70_000):
         assert refusal(server, TEXT, prompt="\x01" * size)["code"] == "context_length_exceeded"
     messages = [{"role": "user", "content": "\x01" * 300}]
-    assert refusal(server, CHAT, messages=messages)["code"] == "context_length_exceeded"
+    error = refusal(server, CHAT, messages=messages)
+    assert error["code"] == "context_length_exceeded" and "prompt is too long" in error["message"]
     assert refusal(server, TEXT, prompt=[331])["code"] is None
 
 
