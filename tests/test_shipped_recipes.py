@@ -2,7 +2,6 @@
 
 import runpy
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -21,14 +20,27 @@ pytestmark = pytest.mark.slow
 RECIPES = Path(__file__).parent.parent / "recipes"
 
 
+def train(folder):
+    """Runs the folder's `train.py` in this process, which has its libraries loaded, and undoes what that changes."""
+    script, threads = str(folder / "train.py"), torch.get_num_threads()
+    with pytest.MonkeyPatch.context() as patch, torch.random.fork_rng([]):
+        patch.syspath_prepend(folder)
+        patch.setattr(sys, "argv", [script])
+        try:
+            runpy.run_path(script, run_name="__main__")
+        finally:
+            torch.set_num_threads(threads)
+            for sibling in folder.parent.glob("*/*.py"):
+                sys.modules.pop(sibling.stem, None)
+
+
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     """A copy of `recipes/` with both rankers, trained."""
     copy = tmp_path_factory.mktemp("recipes")
     for name in ("ranker", "routed-ranker"):
         shutil.copytree(RECIPES / name, copy / name, ignore=shutil.ignore_patterns("generated"))
-    # It trains the plain ranker first.
-    subprocess.run([sys.executable, copy / "routed-ranker/train.py"], check=True, capture_output=True)
+        train(copy / name)
     return copy
 
 
