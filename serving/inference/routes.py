@@ -17,6 +17,7 @@ from tensorsmith.serving.inference.reading import JSON_LENGTH, Reader
 from tensorsmith.serving.inference.tensors import datatype_of
 from tensorsmith.serving.inference.writing import PIECE, write_reply
 from tensorsmith.serving.service import Service
+from tensorsmith.serving.traffic.repeats import remembering
 from tensorsmith.signature import TensorSpec
 from tensorsmith.version import VERSION
 
@@ -71,11 +72,13 @@ class _Model:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._reader = Reader(service.release().manifest)
+        cache = service.config.cache
+        self._read = remembering(self._reader.read) if cache and cache.results else self._reader.read
 
     async def infer(self, exchange: Exchange) -> None:
         service, params = self._service, exchange.params
         require_model(service, params["model"])
-        call, wanted = self._reader.read(
+        call, wanted = self._read(
             await exchange.read(), exchange.headers.get(LENGTH_HEADER), exchange.start, exchange.deadline
         )
         call.version = params.get("version")

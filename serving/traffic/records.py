@@ -37,6 +37,8 @@ class Records:
         self._rows.read(written)
         if len(stored := orjson.dumps({"time": when, "inputs": written})) > MOST_BYTES:
             raise Refusal(413, f"a user's features take at most {MOST_BYTES >> 20} MiB as JSON. Send fewer")
+        # Now, so that the user's next request need not wait for it.
+        self.read(stored)
         return stored
 
     def read(self, stored: bytes) -> Record | None:

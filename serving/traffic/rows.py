@@ -86,7 +86,7 @@ class Rows:
         if array.dtype.kind != "b" and bool in map(type, np.array(value, object).flat):
             raise InputError(f"the feature {name!r} holds true or false. Expected {spec.describe()}")
         if spec.batch_axis is not None and array.ndim == len(spec.shape) - 1:
-            array = np.expand_dims(array, spec.batch_axis)
+            array = array.reshape(*array.shape[: spec.batch_axis], 1, *array.shape[spec.batch_axis :])
         checks.check_shape(spec, array, {})
         if spec.batch_axis is not None and (count := array.shape[spec.batch_axis]) != 1:
             raise InputError(f"the feature {name!r} has {count} rows. Give its value for one row")

@@ -6,9 +6,12 @@ import numpy as np
 import pytest
 
 import tensorsmith
+from tensorsmith.artifact.manifest import read_manifest
 from tensorsmith.errors import RecipeError
 from tensorsmith.serving import watching
 from tensorsmith.serving.calls import Call
+from tensorsmith.serving.inference.reading import Reader
+from tensorsmith.serving.traffic.repeats import remembering
 from tests.redis_servers import run_redis
 from tests.servers import serve, until
 from tests.towers import tower_batch, tower_logits, tower_weights, write_tower
@@ -96,6 +99,15 @@ def test_a_hit_is_the_answer_that_the_engine_would_give(cached, tmp_path):
     np.testing.assert_allclose(
         ask(cached, BATCH, user=1).logits, tower_logits(BATCH, tower_weights(1)), atol=1e-5
     )
+
+
+def test_a_repeated_body_gets_a_call_and_a_deadline_of_its_own(tower):
+    read = remembering(Reader(read_manifest(tower)).read)
+    body = b'{"inputs": [], "parameters": {"user": 7, "timeout": 2000000}}'
+    read(body, None, 10.0, 40.0)[0].version = "pinned"
+    assert read(body, None, 100.0, 130.0)[0] == Call({}, 102.0, user="7")
+    assert read(body, None, 100.0, 101.0)[0].deadline == 101.0
+    assert read(b'{"inputs": []}', None, 100.0, 130.0)[0] == Call({}, 130.0)
 
 
 def test_identical_requests_in_flight_are_computed_once_even_if_the_first_leaves(cached):
