@@ -12,8 +12,10 @@ from tensorsmith.errors import RunError
 from tensorsmith.runtime.decoding.driver import Driver
 from tensorsmith.runtime.decoding.requests import Request
 
-GATHER_SECONDS = 0.04
+GATHER_SECONDS = 0.1
 """Quicker steps are reported together, since each report takes a core from a step. First tokens and ends never wait."""
+SECONDS_A_FOLLOWER = 0.0125
+"""Few followers wait less, since their reports cost less."""
 
 Post = Callable[[Callable[[], None]], object]
 """Has the reader's own thread make a call, as `loop.call_soon_threadsafe` does."""
@@ -83,7 +85,7 @@ class Pump:
     def _take_news(self) -> list[Follower]:
         now = time.monotonic()
         if due := now >= self._due:
-            self._due = now + GATHER_SECONDS
+            self._due = now + min(GATHER_SECONDS, SECONDS_A_FOLLOWER * len(self._followers))
         news, staying = [], []
         with self._lock:
             for each in self._followers:

@@ -13,7 +13,7 @@ from tensorsmith.runtime.decoding import Piece, Stream
 from tensorsmith.serving.calls import expired
 from tensorsmith.serving.release import Release
 
-MOST_PIECES = 64
+MOST_TOKENS = 64
 """In one write. Tokens that a slow reader has not taken stay ids in their stream, and cost nobody else anything."""
 
 
@@ -57,17 +57,20 @@ class Job:
         while self._goes_on():
             await self._change()
 
-    async def pieces(self) -> list[tuple[int, Piece]]:
-        """Waits for the next ones, each with its choice's index. It returns none after the last."""
+    async def pieces(self, together: int) -> list[tuple[int, Piece]]:
+        """Waits for the next ones, each with its choice's index. It returns none after the last.
+
+        Up to `together` tokens of a choice that are all ready make one piece.
+        """
         taken: list[tuple[int, Piece]] = []
         while not (taken or self.exhausted):
             if not self._unread:
                 await self._change()
                 continue
-            while self._unread and len(taken) < MOST_PIECES:
+            while self._unread and len(taken) * together < MOST_TOKENS:
                 del self._unread[index := next(iter(self._unread))]
                 if (stream := self.streams[index]).ready:
-                    taken.append((index, next(stream)))
+                    taken.append((index, _take(stream, together)))
                 if stream.ready:
                     self._unread[index] = None
         return taken
@@ -122,3 +125,18 @@ class Job:
             stream.cancel()
         self._holds.close()
         self._changed.set()
+
+
+def _take(stream: Stream, most: int) -> Piece:
+    pieces = [next(stream)]
+    while len(pieces) < most and stream.ready:
+        pieces.append(next(stream))
+    if len(pieces) == 1:
+        return pieces[0]
+    return Piece(
+        "".join(each.text for each in pieces),
+        [token for each in pieces for token in each.token_ids],
+        pieces[-1].finish_reason,
+        [score for each in pieces for score in each.logprobs or ()] or None,
+        [top for each in pieces for top in each.top_logprobs or ()] or None,
+    )

@@ -12,6 +12,7 @@ from functools import partial
 from tensorsmith.runtime.engine import Engine, decoder_of
 from tensorsmith.serving.calls import Refusal, expired
 from tensorsmith.serving.config.sections import Limits
+from tensorsmith.serving.gate import Gate
 from tensorsmith.serving.http.bodies import parse_object
 from tensorsmith.serving.http.errors import Schema
 from tensorsmith.serving.http.exchange import EVENTS, JSON, Exchange
@@ -28,6 +29,8 @@ from tensorsmith.serving.service import Service
 TEXT_THREADS = 4
 """They tokenize, wait for the chat template and write whole answers."""
 MOST_DESCRIBED = 100
+MOST_IN_EVENT = 16
+"""Tokens. An event costs the `openai` package three times what a token costs this server."""
 BETWEEN_EVENTS = b"\n\ndata: "
 
 
@@ -117,7 +120,7 @@ class _Handlers:
             except TimeoutError:
                 raise expired(started=False) from None
             if reply.streamed:
-                await _stream(exchange, job, reply)
+                await _stream(exchange, job, reply, self._service.gate)
             else:
                 await job.finish()
                 await exchange.reply(await loop.run_in_executor(self._threads, reply.whole, job.streams))
@@ -153,11 +156,12 @@ class _Handlers:
         self._service.metrics.first_token.observe(time.perf_counter() - exchange.arrived)
 
 
-async def _stream(exchange: Exchange, job: Job, reply: Reply) -> None:
-    """Whatever is ready goes out in one write."""
+async def _stream(exchange: Exchange, job: Job, reply: Reply, gate: Gate) -> None:
+    """Whatever is ready goes out in one write. Among other requests, tokens that leave together share events."""
     done = False
     while not done:
-        chunks = [chunk for index, piece in await job.pieces() if (chunk := reply.chunk(index, piece))]
+        pieces = await job.pieces(MOST_IN_EVENT if gate.inside > 1 else 1)
+        chunks = [chunk for index, piece in pieces if (chunk := reply.chunk(index, piece))]
         if done := job.exhausted:
             chunks += reply.ending(job.streams)
         if chunks:

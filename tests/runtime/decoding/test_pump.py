@@ -65,6 +65,7 @@ def test_one_thread_serves_all_with_one_wake_up_a_step_and_ends(monkeypatch):
 @pytest.mark.parametrize(("gather", "every_token"), [(1000, True), (0, False)])
 def test_only_the_first_token_and_the_end_never_wait(monkeypatch, gather, every_token):
     monkeypatch.setattr(pump, "GATHER_SECONDS", gather)
+    monkeypatch.setattr(pump, "SECONDS_A_FOLLOWER", gather)
     reader = Reader(*hashing_decoder(monkeypatch), [[1, 2]], 20, every_token)
     assert reader.read() == [hashed_greedy([1, 2], 20)] and reader.wakes == 2
 

@@ -96,6 +96,25 @@ def test_many_requests_share_steps_and_a_few_threads(server, steps):
     assert server.metric("tensorsmith_first_token_seconds_count") == timed + 100
 
 
+def test_tokens_that_leave_together_share_events_only_among_other_requests(server, steps, monkeypatch):
+    monkeypatch.setattr(pump, "GATHER_SECONDS", 0.5)
+    monkeypatch.setattr(pump, "SECONDS_A_FOLLOWER", 0.5)
+    body = LONG | {"prompt": [9], "max_tokens": 60, "logprobs": 0, "stream": True, "return_token_ids": True}
+    connections = [send(server, body) for _ in range(2)]
+    until(lambda: stats(server)["waiting"] + stats(server)["running"] == 2)
+    steps.allow()
+    crowded = min(([each["choices"][0] for each in events(one)] for one in connections), key=len)
+    until(lambda: server.service.gate.inside == 0)
+    alone = [each["choices"][0] for each in events(send(server, body))]
+    assert [max(len(each["token_ids"]) for each in one) for one in (alone, crowded)] == [1, 16]
+
+    def whole(choices):
+        offsets = [offset for each in choices for offset in each["logprobs"]["text_offset"]]
+        return "".join(each["text"] for each in choices), offsets, choices[-1]["finish_reason"]
+
+    assert whole(crowded) == whole(alone) and len(whole(alone)[1]) == 60
+
+
 def test_the_deadline_ends_running_streamed_and_queued_requests(adapted, steps):
     with (
         serve(adapted[1], {"limits": {"generation_timeout": "1s"}}) as server,
