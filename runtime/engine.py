@@ -69,8 +69,9 @@ class Engine:
         self._decoder: Decoder | None = None
         if record := manifest.decoder:
             text_files = {name: _read(folder / name) for name in record.text_files}
-            # Only there does a token's result have the same bits in a step of any size.
-            exact = target == "cpu" and not manifest.targets[target].split
+            # Only then does a token's result have the same bits in a step of any size.
+            built = manifest.targets[target]
+            exact = target == "cpu" and built.prepack and not built.split
             self._decoder = Decoder(self._executor, record, text_files, self._store, prompt_lookup=exact)
         self._lock = threading.Lock()
         self._counters: dict[str, float] = {"runs": 0, "rows": 0, "errors": 0, "seconds": 0.0}

@@ -5,10 +5,10 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator
 
-PRIOR = (0.0, 0.15, 0.3, 0.45, 0.55, 0.65, 0.7, 0.75, 0.85)
-"""By the length of a match, how often the token after it comes again. The last stands for longer matches too."""
-LONGEST_MATCH = len(PRIOR) - 1
-LEARNING_RATE = 0.1
+PRIOR_ODDS = (0.0, 0.22, 0.7, 1.2, 1.9, 2.6, 3.5, 4.5, 7.0)
+"""By the length of a match, the odds that the token after it comes again. The last stands for longer ones too."""
+LONGEST_MATCH = len(PRIOR_ODDS) - 1
+LEARNING_RATE = 0.2
 LONGEST_REPLAY = 64
 """After more new tokens than this it starts from the last ones, and learns nothing from the others."""
 LETTERS = sys.maxunicode + 1
@@ -17,47 +17,56 @@ LETTERS = sys.maxunicode + 1
 class Lookup:
     """Follows one sequence. Each new token shows whether the guess was right, drafted or not, so learning is free."""
 
-    def __init__(self) -> None:
-        self._rates = list(PRIOR)
+    def __init__(self, tokens: list[int], end: int) -> None:
+        """`tokens` is the sequence's own list, which grows to a length of `end` at most."""
+        self._tokens = tokens
+        self._end = end
+        self._odds = list(PRIOR_ODDS)
+        self._trust = 1.0
+        """Scales all odds, so that what one length of match shows counts for the others."""
         self._text = ""
         """A letter for each token seen, so that `str` does the searching."""
         self._source = 0
         self._matched = 0
-        """The last `_matched` tokens also stand before `_source`."""
+        """The last `_matched` tokens seen also stand before `_source`."""
 
-    def guesses(self, tokens: list[int]) -> Iterator[tuple[int, float]]:
-        """Without end, the next tokens, each with the chance that it and all before it are right."""
-        self._follow(tokens)
-        matched, chance, period = self._matched, 1.0, len(tokens) - self._source
-        ahead = 0
-        while matched:
-            chance *= self._rates[min(matched + ahead, LONGEST_MATCH)]
-            # A copy that reaches the end goes on with what it has copied.
-            yield tokens[self._source + ahead % period], chance
-            ahead += 1
-
-    def _follow(self, tokens: list[int]) -> None:
-        seen, rates = len(self._text), self._rates
-        self._text += "".join([chr(token % LETTERS) for token in tokens[seen:]])
+    def follow(self) -> float:
+        """Takes in the new tokens, and returns the chance that its first guess is right."""
+        tokens, seen = self._tokens, len(self._text)
         if not seen or len(tokens) - seen > LONGEST_REPLAY:
-            self._search(len(tokens))
-            return
-        for place in range(seen, len(tokens)):
+            self._text += "".join([chr(token % LETTERS) for token in tokens[seen:]])
+            self._search()
+        for token in tokens[len(self._text) :]:
+            self._text += chr(token % LETTERS)
             if matched := self._matched:
-                right = tokens[place] == tokens[self._source]
-                rates[matched] += LEARNING_RATE * (right - rates[matched])
+                right = token == tokens[self._source]
+                change = 1 + LEARNING_RATE * (right - self._chance(matched))
+                self._odds[matched] *= change
+                self._trust *= change
                 if right:
                     self._source += 1
-                    self._matched = min(matched + 1, LONGEST_MATCH)
+                    self._matched += matched < LONGEST_MATCH
                     continue
-            self._search(place + 1)
+            self._search()
+        return self._chance(self._matched)
 
-    def _search(self, end: int) -> None:
-        """Finds the longest earlier match of the tokens before `end`, and the latest among equals."""
-        text, matched, source = self._text, 0, end - 1
-        while matched < min(LONGEST_MATCH, end - 1):
-            if (found := text.rfind(text[end - matched - 1 : end], 0, source)) < 0:
-                break
+    def guesses(self) -> Iterator[tuple[int, float]]:
+        """After `follow`, the next tokens, each with the chance that it and all before it are right."""
+        tokens, chance = self._tokens, 1.0
+        # A step gives one token more than it was drafted.
+        for ahead in range(self._end - len(tokens) - 1 if self._matched else 0):
+            chance *= self._chance(min(self._matched + ahead, LONGEST_MATCH))
+            # A copy that reaches the end goes on with what it has copied.
+            yield tokens[self._source + ahead % (len(tokens) - self._source)], chance
+
+    def _chance(self, matched: int) -> float:
+        odds = self._odds[matched] * self._trust
+        return odds / (1 + odds)
+
+    def _search(self) -> None:
+        """Finds the longest earlier match of the last tokens seen, and the latest among equals."""
+        text, matched, source = self._text, 0, len(self._text) - 1
+        while matched < LONGEST_MATCH and (found := text.rfind(text[-matched - 1 :], 0, source)) >= 0:
             matched += 1
             source = found + matched
         self._source, self._matched = source, matched

@@ -9,8 +9,7 @@ from __future__ import annotations
 import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Sequence
-from itertools import islice
+from collections.abc import Hashable, Sequence
 
 from tensorsmith.errors import RunError
 from tensorsmith.runtime.adapters.slots import Adapter
@@ -40,7 +39,7 @@ class Request(TokenSequence, ABC):
 
     @abstractmethod
     def accept(self, logits: Array, draft: Sequence[int], now: float) -> FinishReason | None:
-        """Takes the rows from position `wanted` on, the last of which are `draft`'s. Returns why it ends with them, if it does."""
+        """Takes the rows from position `wanted` on, `draft`'s among them. Returns why it ends, if it does."""
 
     @abstractmethod
     def recover(self) -> FinishReason | None:
@@ -71,13 +70,6 @@ class Generation(Request):
         self._seconds: list[float] = []
         self._scores: list[tuple[float, dict[int, float]]] = []
         self._watch: Transcript | None = None
-        self._lookup: Lookup | None = None
-
-    def guesses(self) -> Iterable[tuple[int, float]]:
-        if self._lookup is None:
-            return ()
-        # A step gives one token more than it was drafted.
-        return islice(self._lookup.guesses(self.tokens), self._end - len(self.tokens) - 1)
 
     def accept(self, logits: Array, draft: Sequence[int], now: float) -> FinishReason | None:
         """Each token is chosen as it is without a draft. A guess only decides whether the next row is of use."""
@@ -110,7 +102,7 @@ class Generation(Request):
 
     def recover(self) -> FinishReason | None:
         self.wanted = len(self.tokens) - 1
-        self._lookup = Lookup() if self._settings.prompt_lookup else None
+        self.lookup = Lookup(self.tokens, self._end) if self._settings.prompt_lookup else None
         if self._settings.stop:
             self._watch = self.transcript()
             for token in self.tokens[self.prompt_tokens :]:

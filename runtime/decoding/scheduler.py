@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 
 from tensorsmith.runtime.adapters.slots import Adapter
 from tensorsmith.runtime.decoding.counters import Counters
-from tensorsmith.runtime.decoding.drafting import Budget
+from tensorsmith.runtime.decoding.drafting import BUSIEST_STEP, LEAST_CHANCE, Budget
 from tensorsmith.runtime.decoding.pool import BlockPool, Entry, Key
 from tensorsmith.runtime.decoding.sequence import Chunk, TokenSequence
 
@@ -59,7 +59,8 @@ class Scheduler(Generic[S]):
         """Records that the step ran. Only now can others share the blocks that it filled."""
         pool, counters, size = self.pool, self._counters, self.pool.block_size
         for chunk in chunks:
-            self._publish(chunk.sequence, chunk.stop)
+            if chunk.sequence.published < chunk.stop // size:
+                self._publish(chunk.sequence, chunk.stop)
         in_use, empty = len(pool.holders), 0
         for sequence in self.running:
             empty += -sequence.computed % size
@@ -105,13 +106,15 @@ class Scheduler(Generic[S]):
 
     def _draft(self, chunks: list[Chunk[S]]) -> None:
         """Drafts get the tokens and blocks that the step has left, so they never hold back or preempt a sequence."""
-        pool = self.pool
-        budget = Budget(sum([chunk.stop - chunk.start for chunk in chunks]), self._step_tokens)
+        if len(chunks) >= BUSIEST_STEP:
+            return
+        pool, budget = self.pool, None
         for chunk in chunks:
-            sequence = chunk.sequence
-            if budget.room > 0 and chunk.start + 1 == len(sequence.tokens):
+            sequence, lookup = chunk.sequence, chunk.sequence.lookup
+            if lookup and chunk.start + 1 == len(sequence.tokens) and lookup.follow() > LEAST_CHANCE:
+                budget = budget or Budget(sum([each.stop - each.start for each in chunks]), self._step_tokens)
                 spare = (len(sequence.blocks) + pool.available) * pool.block_size - chunk.stop
-                chunk.draft = budget.draft(sequence.guesses(), spare)
+                chunk.draft = budget.draft(lookup.guesses(), spare)
                 chunk.rows += len(chunk.draft)
                 while len(sequence.blocks) * pool.block_size < chunk.stop + len(chunk.draft):
                     sequence.blocks.append(pool.take())

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from tensorsmith.adapters import BASE
 from tensorsmith.runtime.adapters.slots import Adapter
+from tensorsmith.runtime.decoding.lookup import Lookup
 from tensorsmith.runtime.decoding.pool import Key
 
 
@@ -27,6 +28,8 @@ class TokenSequence:
         """Where its adapter lies during a step."""
         self.cached: int | None = None
         """How many tokens the prefix cache had when it first ran. None until then."""
+        self.lookup: Lookup | None = None
+        """Its owner sets one if it wants drafts."""
         self.forget()
 
     def forget(self) -> None:
@@ -36,10 +39,6 @@ class TokenSequence:
         self.published = 0
         self.serial = 0
         """Stands for the tokens of the first `published` blocks."""
-
-    def guesses(self) -> Iterable[tuple[int, float]]:
-        """Tokens that may follow `tokens`, each with the chance that it and all before it do."""
-        return ()
 
     def key(self, index: int, serial: int, block_size: int) -> Key:
         return self.namespace, serial, tuple(self.tokens[index * block_size : (index + 1) * block_size])

@@ -120,7 +120,7 @@ class CpuExecutor:
     def run_bound(self, binding: onnxruntime.IOBinding) -> None:
         """Runs on buffers that the caller has bound to `session`."""
         try:
-            self.session.run_with_iobinding(binding)
+            self.session._sess.run_with_iobinding(binding._iobinding, self._run_options)
         except RuntimeError as error:
             raise file_error(str(error)) or RunError(f"the engine failed in a step: {error}") from error
 

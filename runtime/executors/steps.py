@@ -6,6 +6,7 @@ import math
 import mmap
 from collections.abc import Callable
 from contextlib import suppress
+from functools import lru_cache
 from typing import Protocol
 
 import numpy as np
@@ -22,8 +23,9 @@ from tensorsmith.units import format_bytes
 
 KEPT_ROWS = 64
 """Logits of up to this many rows go to one buffer, which spares a step its page faults."""
+FLOAT, INT64 = 1, 7
 POOL_TYPES = {
-    "tensor(float)": (1, 4),
+    "tensor(float)": (FLOAT, 4),
     "tensor(uint8)": (2, 1),
     "tensor(int8)": (3, 1),
     "tensor(float16)": (10, 2),
@@ -65,6 +67,8 @@ class HostMemory:
     def __init__(self, executor: Session, vocabulary: int) -> None:
         self.run_bound = executor.run_bound
         self._kept = np.empty((KEPT_ROWS, vocabulary), np.float32)
+        self._kept_address = self._kept.ctypes.data
+        self._feed, self._feed_address = np.empty(0, np.int64), 0
 
     def pool(self, size: int, record: PoolRecord) -> int:
         """Zeros that take memory only once written. One mapping, so that the system judges the pool as a whole."""
@@ -84,11 +88,15 @@ class HostMemory:
         return {STORE: slots.weights.ctypes.data, INDEX: slots.index.ctypes.data}
 
     def feed(self, shape: StepShape, count: int) -> tuple[Array, int]:
-        feed = np.empty(count, np.int64)
-        return feed, feed.ctypes.data
+        if count > len(self._feed):
+            feed = np.empty(2 * count, np.int64)
+            self._feed, self._feed_address = feed, feed.ctypes.data
+        return self._feed[:count], self._feed_address
 
     def logits(self, rows: int) -> tuple[Array, int]:
-        logits = self._kept[:rows] if rows <= KEPT_ROWS else np.empty((rows, self._kept.shape[1]), np.float32)
+        if rows <= KEPT_ROWS:
+            return self._kept[:rows], self._kept_address
+        logits = np.empty((rows, self._kept.shape[1]), np.float32)
         return logits, logits.ctypes.data
 
 
@@ -110,6 +118,9 @@ class BoundSteps:
         self._memory = memory or HostMemory(executor, vocabulary)
         self._run = self._memory.run_bound
         self._binding = session.io_binding()
+        # Drafts change a step's shape often, and the Python wrapper would be most of what binding it takes.
+        self._bare = self._binding._iobinding
+        self._device = onnxruntime.OrtDevice.make(*self._memory.place)._get_c_device()
         self._inputs = {each.name for each in session.get_inputs()}
         outputs = [each.name for each in session.get_outputs()]
         self._gives_logits = step.LOGITS in outputs
@@ -153,16 +164,14 @@ class BoundSteps:
         return outputs | {step.LOGITS: logits} if self._gives_logits else outputs
 
     def _bind_step(self, shape: StepShape) -> None:
-        shapes = shape.inputs(adapters=self._slots is not None)
-        self._feed, address = self._memory.feed(shape, sum(map(math.prod, shapes.values())))
-        for name, sizes in shapes.items():
-            self._bind_input(name, np.int64, sizes, address)
-            address += math.prod(sizes) * self._feed.itemsize
+        count, inputs = _lay_out(shape, self._slots is not None)
+        self._feed, start = self._memory.feed(shape, count)
+        for name, sizes, offset in inputs:
+            if name in self._inputs:
+                self._bare.bind_input(name, self._device, INT64, sizes, start + offset)
         if self._gives_logits:
             self._logits, address = self._memory.logits(shape.rows)
-            self._binding.bind_output(
-                step.LOGITS, *self._memory.place, np.float32, self._logits.shape, address
-            )
+            self._bare.bind_output(step.LOGITS, self._device, FLOAT, self._logits.shape, address)
 
     def _bind_input(self, name: str, kind: type | int, shape: list[int], address: int) -> None:
         if name in self._inputs:
@@ -180,3 +189,13 @@ class BoundSteps:
             place = *self._memory.place, kind, shape, start + offset
             self._binding.bind_input(name, *place)
             self._binding.bind_output(step.POOL_OUT + name.removeprefix(step.POOL_IN), *place)
+
+
+@lru_cache(maxsize=4096)
+def _lay_out(shape: StepShape, adapters: bool) -> tuple[int, list[tuple[str, list[int], int]]]:
+    """How many numbers a feed has, and each input's name, shape and offset in bytes."""
+    count, inputs = 0, []
+    for name, sizes in shape.inputs(adapters=adapters).items():
+        inputs.append((name, sizes, count * np.int64().itemsize))
+        count += math.prod(sizes)
+    return count, inputs

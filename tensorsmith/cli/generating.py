@@ -41,7 +41,7 @@ def generate(
     prompt_lookup: Annotated[
         bool | None,
         typer.Option(
-            help="Check several tokens a step where the text repeats. Default: on for an unsplit cpu target."
+            help="Check several tokens a step where the text repeats. Default: on where it changes no bit."
         ),
     ] = None,
     adapter: Adapters = None,

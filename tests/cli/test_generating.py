@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import pytest
 import tensorsmith
 from tensorsmith.artifact.manifest import read_manifest
 from tensorsmith.runtime.decoding import Stream
+from tensorsmith.runtime.decoding.lookup import Lookup
 
 
 @pytest.fixture
@@ -25,6 +27,13 @@ def test_prompts_are_printed_in_order(command, tiny):
     assert command("generate", folder, "The river", "é", *options).out == "".join(
         f"{each.text}\n" for each in done
     )
+
+
+@pytest.mark.parametrize("switch", [[], ["--prompt-lookup"], ["--no-prompt-lookup"]])
+def test_prompt_lookup_has_a_switch(command, tiny, monkeypatch, switch):
+    monkeypatch.setattr(Lookup, "follow", follow := Mock(return_value=0))
+    assert command("generate", tiny[0], "The river", "-n", 3, "--ignore-eos", *switch).out
+    assert follow.called == (switch != ["--no-prompt-lookup"])
 
 
 def test_chat_ids_and_log_probabilities(command, tiny):

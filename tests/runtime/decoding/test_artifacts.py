@@ -9,10 +9,11 @@ import torch
 
 import tensorsmith
 from tensorsmith.artifact.manifest import read_manifest
-from tensorsmith.runtime.decoding import Decoder
+from tensorsmith.runtime.decoding import Decoder, drafting, scheduler
 from tensorsmith.runtime.decoding import decoder as decoding
 from tensorsmith.runtime.executors.cpu import CpuExecutor
-from tests.decoders import VOCABULARY, make_tokenizer, source_logits
+from tests.decoders import VOCABULARY, make_tokenizer, save_decoder, source_logits
+from tests.lowerings import sweep
 from tests.towers import python
 
 TOKENS = np.random.default_rng(0).integers(3, VOCABULARY, 160).tolist()
@@ -72,6 +73,58 @@ def test_a_seed_gives_the_same_tokens_alone_and_in_a_crowded_pool(compiled_decod
         assert together == [engine.generate(prompt, 40, **options)[0] for prompt in PROMPTS]
 
 
+@pytest.fixture
+def always_drafting(monkeypatch):
+    """A random model seldom repeats itself, so only a step that costs nothing drafts much for it."""
+    monkeypatch.setattr(drafting, "WEIGHT_TOKENS", 1e9)
+    monkeypatch.setattr(scheduler, "LEAST_CHANCE", 0)
+
+
+@pytest.mark.parametrize("target", ["cpu", "onnx"])
+def test_drafts_leave_transformers_tokens_and_are_the_default_on_cpu_alone(
+    compiled_decoder, always_drafting, target
+):
+    model, artifact = compiled_decoder
+    with tensorsmith.load(artifact, target, 1) as engine:
+        engine.generate(PROMPTS[5], 30, ignore_eos=True)
+        assert bool(engine.stats()["drafted_tokens"]) == (target == "cpu")
+        (done,) = engine.generate(PROMPTS[5], 30, ignore_eos=True, prompt_lookup=True)
+        assert done.token_ids == source_greedy(model, PROMPTS[5], 30) and engine.stats()["drafted_tokens"]
+
+
+@pytest.mark.parametrize(
+    ("family", "passes"),
+    sweep(
+        [
+            (None, None),
+            ("llama", "{page_kv: {block_size: 3, dtype: int8}, quantize: {weights: int4}}"),
+            ("llama", "{page_kv: {dtype: fp8}, quantize: {weights: fp16}}"),
+            ("gemma2", "{page_kv: {dtype: fp16}}"),
+            ("granitemoe", "{quantize: {weights: int8}}"),
+        ],
+        0,
+    ),
+)
+def test_drafts_change_no_bit_on_cpu(compiled_decoder, always_drafting, tmp_path, family, passes):
+    artifact = compiled_decoder[1]
+    if family:
+        save_decoder(tmp_path / "model", family)
+        (tmp_path / "recipe.yaml").write_text(
+            f"{{model: {{hf: model}}, passes: {passes}, validate: {{min_cosine: 0.5}},"
+            " axes: {sequence: {opt: 8, max: 16}}}"
+        )
+        artifact = tensorsmith.compile(tmp_path / "recipe.yaml", tmp_path / "out")
+    options = {"ignore_eos": True, "logprobs": 3, "cache_prefix": False, "top_k": 2, "seed": 1}
+    with tensorsmith.load(artifact, "cpu", 1) as engine:
+        for temperature in (0, 1):
+            off, on = (
+                engine.generate(PROMPTS, 50, temperature=temperature, prompt_lookup=lookup, **options)
+                for lookup in (False, True)
+            )
+            assert on == off
+        assert engine.stats()["drafted_tokens"] > engine.stats()["accepted_tokens"] > 0
+
+
 def test_the_end_token_ends_a_sequence_and_is_not_kept(compiled_decoder):
     model, artifact = compiled_decoder
     end = source_greedy(model, PROMPTS[1], 9)[-1]
@@ -96,7 +149,7 @@ assert not {"torch", "transformers"} & set(sys.modules)"""
     )
 
 
-def test_a_graph_without_a_pool_generates_the_same(compiled_decoder, tmp_path):
+def test_a_graph_without_a_pool_generates_the_same(compiled_decoder, always_drafting, tmp_path):
     model, artifact = compiled_decoder
     source = artifact.parent / "model"
     (tmp_path / "recipe.yaml").write_text(
@@ -110,7 +163,7 @@ def test_a_graph_without_a_pool_generates_the_same(compiled_decoder, tmp_path):
         np.testing.assert_allclose(
             engine.logits(TOKENS, prefill=155), source_logits(model, TOKENS), atol=2e-4
         )
-        assert engine.stats()["blocks_total"] == 0
+        assert engine.stats()["blocks_total"] == 0 < engine.stats()["drafted_tokens"]
 
 
 def test_misuse_is_refused(compiled_decoder, compiled_tower):

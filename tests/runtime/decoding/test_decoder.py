@@ -35,6 +35,7 @@ FILES = {"tokenizer.json": sentencepiece_tokenizer().to_str().encode()}
         ([1], {"seed": "7"}, "seed must"),
         ([1], {"logprobs": 301}, "logprobs must"),
         ([1], {"ignore_eos": "no"}, "ignore_eos must"),
+        ([1], {"prompt_lookup": "off"}, "prompt_lookup must"),
         ([1], {"top_n": 3}, "no option 'top_n'"),
     ],
 )
