@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import onnx_ir as ir
 
 from tensorsmith.adapters import CHOSEN, HEADS, SLOTS
-from tensorsmith.dialect import DOMAIN, VERSION, grouped_lora, route
+from tensorsmith.dialect import DOMAIN, VERSION, embedding_bag, grouped_lora, route
 from tensorsmith.errors import RecipeError
-from tensorsmith.graph.builder import Builder
+from tensorsmith.graph.builder import Builder, replace_node
 from tensorsmith.passes.base import Pass
 from tensorsmith.passes.fuse import Fuse
 from tensorsmith.passes.recognise import Recognise
@@ -15,6 +17,8 @@ from tensorsmith.passes.route.grafting import defined_values, graft
 from tensorsmith.passes.route.nan import keep_nan
 
 __all__ = ["Route"]
+
+PREFIX = "router."
 
 
 class Route(Pass):
@@ -32,13 +36,14 @@ class Route(Pass):
         self.policy = route.Policy(heads, temperature, top_k, fallback)
         self.router = Fuse(from_onnx=False)(Recognise(from_onnx=False)(router).model).model
         keep_nan(self.router.graph)
+        _name_tables(self.router.graph)
 
     def rewrite(self, model: ir.Model) -> None:
         graph = model.graph
         build = Builder(graph, graph[0])
         _free_names(build)
         model.opset_imports[DOMAIN] = VERSION
-        [logits] = graft(self.router.clone().graph, graph, "router.")
+        [logits] = graft(self.router.clone().graph, graph, PREFIX)
         if logits.dtype != ir.DataType.FLOAT:
             logits = build.Cast(logits, to=ir.DataType.FLOAT)
 
@@ -50,6 +55,13 @@ class Route(Pass):
         graph.outputs.append(chosen)
         grouped_lora.choose(graph, slots, shares if self.policy.top_k > 1 else None)
         self.log.applied["layer that follows the router"] += sum(map(grouped_lora.matches, graph))
+
+
+def _name_tables(router: ir.Graph) -> None:
+    """The access log and the counters go by a table's name, and the model may have a table of the same."""
+    for node in tuple(filter(embedding_bag.matches, router)):
+        lookups = [replace(each, name=PREFIX + each.name) for each in embedding_bag.read(node)]
+        replace_node(node, embedding_bag.write(Builder.before(node), lookups))
 
 
 def _free_names(build: Builder) -> None:

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from tensorsmith.adapters import BASE, CHOSEN, HEADS, ROUTED, SLOTS
 from tensorsmith.compiler.trial import trial_engine
-from tensorsmith.dialect import grouped_lora, linear
+from tensorsmith.dialect import embedding_bag, grouped_lora, linear
 from tensorsmith.dialect.route import Policy
 from tensorsmith.errors import RecipeError
 from tensorsmith.passes.adapt import Adapt
@@ -76,6 +76,18 @@ def test_the_routers_layers_take_no_adapter_and_the_pass_can_run_again():
         layers = [linear.read(node) for node in graph if linear.matches(node)]
         assert [layer.addend is not None for layer in layers] == [False, True, True]
         assert all(grouped_lora.read(node).shares is None for node in graph if grouped_lora.matches(node))
+
+
+def test_the_routers_tables_have_names_of_their_own():
+    def looked_up(g, x):
+        ids = g.ArgMax(x, axis=1, keepdims=0)
+        return embedding_bag.write(g, [embedding_bag.Lookup("user", g.named("t", normal(37, 37)), ids, 37)])[
+            0
+        ]
+
+    graph = routed(adapted()[0], router_of(looked_up), Policy(3)).graph
+    names = [each.name for node in graph if embedding_bag.matches(node) for each in embedding_bag.read(node)]
+    assert names == ["router.user"]
 
 
 def test_an_output_of_the_same_name_is_refused():
