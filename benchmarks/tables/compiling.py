@@ -11,6 +11,8 @@ import os
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from benchmarks.harness import folder_bytes, print_table
@@ -36,7 +38,18 @@ print(json.dumps({"ready": ready, "median_ms": 1000 * statistics.median(times)})
 """
 OURS = """
 import tensorsmith
-run = tensorsmith.load(folder / "artifact").run
+engine = tensorsmith.load(folder / "artifact")
+run = engine.run
+"""
+# Consecutive ids fill a cache with the fewest reads. Each table is asked for twice the rows that it may hold.
+FILL = """
+import numpy as np
+tables = engine.stats()["tables"].values()
+batch, count = traffic.batch(4096, items=1), 2 * max(each["cached_rows"] for each in tables)
+for start in range(0, count, 4096):
+    ids = {name: np.arange(start, start + 4096) % rows for name, rows in traffic.rows.items()}
+    run(batch | {name: each.reshape(batch[name].shape) for name, each in ids.items()})
+print(f"{sum(each['misses'] for each in engine.stats()['tables'].values()):,} rows read from the file")
 """
 PYTORCH = """
 import torch
@@ -50,62 +63,85 @@ PLAIN = PYTORCH.format(device="cpu", assign=False)
 MAPPED = PYTORCH.format(device="meta", assign=True)
 
 
-def row(title: str, cap: int | None, done: Outcome, time_taken: str) -> list[str]:
-    if done.status:
-        time_taken = (
-            "killed for lack of memory" if done.out_of_memory else f"failed with status {done.status}"
-        )
-    return [title, format_bytes(cap) if cap else "none", format_bytes(done.peak_resident), time_taken]
+@dataclass(frozen=True)
+class Row:
+    title: str
+    cap: int | None
+    done: Outcome
+    result: str
+    ours: bool = True
+
+    def cells(self) -> list[str]:
+        done, cap = self.done, format_bytes(self.cap) if self.cap else "none"
+        failure = "killed for lack of memory" if done.out_of_memory else f"failed with status {done.status}"
+        return [self.title, cap, format_bytes(done.peak_resident), failure if done.status else self.result]
 
 
-def serve(title: str, opening: str, folder: Path, cap: int | None, batches: int) -> list[str]:
+def _child(code: str, folder: Path, batches: int) -> list[str]:
+    return [sys.executable, "-c", TRAFFIC + code, str(RECIPE), str(folder), str(batches)]
+
+
+def serve(title: str, opening: str, folder: Path, cap: int | None, batches: int) -> Row:
     """Ready counts from the start of the process to its first answer."""
-    command = [sys.executable, "-c", TRAFFIC + opening + SERVE, str(RECIPE), str(folder), str(batches)]
     started = time.time()
-    if (done := run_capped(command, cap)).status:
-        return row(title, cap, done, "")
+    if (done := run_capped(_child(opening + SERVE, folder, batches), cap)).status:
+        return Row(title, cap, done, "")
     figures = json.loads(done.stdout)
     latency = f", then {figures['median_ms']:.2f} ms for 256 rows" * bool(batches)
-    return row(title, cap, done, f"ready in {figures['ready'] - started:.2f} s{latency}")
+    return Row(title, cap, done, f"ready in {figures['ready'] - started:.2f} s{latency}")
+
+
+def compile_model(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
+    recipe = make_model(folder, options.size)
+    evict(folder)
+    command = [sys.executable, "-m", "tensorsmith", "compile", str(recipe), f"--out={folder / 'artifact'}"]
+    with tempfile.TemporaryDirectory(dir=folder) as cache:
+        before = os.times()
+        done = run_capped(command, options.compile_cap, os.environ | {"TENSORSMITH_CACHE": cache})
+        busy = sum(os.times()[2:4]) - sum(before[2:4])
+        written = (format_bytes(folder_bytes(each)) for each in (folder / "artifact", Path(cache)))
+        result = "{:.0f} s, {:.0f} s of CPU; {} in the artifact, {} in the cache"
+        yield Row("Compile", options.compile_cap, done, result.format(done.seconds, busy, *written))
+
+
+def serve_ours(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
+    evict(folder)
+    yield serve("Serve, from a cold page cache", OURS, folder, options.serve_cap, options.batches)
+    # A capped process evicts part of what it has read, so one without a cap warms the cache.
+    serve("", OURS, folder, None, 0)
+    yield serve("Serve, from a warm page cache", OURS, folder, options.serve_cap, options.batches)
+
+
+def fill_caches(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
+    evict(folder)
+    done = run_capped(_child(OURS + FILL, folder, 0), options.serve_cap)
+    yield Row("Serve, until every cache is full", options.serve_cap, done, done.stdout.strip())
+
+
+def serve_pytorch(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
+    peers = {"PyTorch, built and loaded": PLAIN, "PyTorch, mapped": MAPPED}
+    # Without a cap, the plain way could exhaust the machine.
+    for title, opening in peers.items() if options.serve_cap else ():
+        evict(folder)
+        yield replace(serve(title, opening, folder, options.serve_cap, options.batches // 20), ours=False)
+
+
+STEPS = {"compile": compile_model, "serve": serve_ours, "fill": fill_caches, "pytorch": serve_pytorch}
 
 
 def measure(folder: Path, options: argparse.Namespace) -> bool:
-    compiling, serving = options.compile_cap, options.serve_cap
     if reason := why_no_cap():
         print(f"{reason} These figures are without a cap.", file=sys.stderr)
-        compiling = serving = None
-    recipe = make_model(folder, options.size)
-    evict(folder)
-    with tempfile.TemporaryDirectory(dir=folder) as cache:
-        command = [
-            sys.executable,
-            "-m",
-            "tensorsmith",
-            "compile",
-            str(recipe),
-            f"--out={folder / 'artifact'}",
-        ]
-        done = run_capped(command, compiling, os.environ | {"TENSORSMITH_CACHE": cache})
-        cached = folder_bytes(Path(cache))
-    rows = [row("Compile", compiling, done, f"{done.seconds:.0f} s")]
-    if not done.status:
-        evict(folder)
-        rows.append(serve("Serve, from a cold page cache", OURS, folder, serving, options.batches))
-        # A capped process evicts part of what it has read, so one without a cap warms the cache.
-        serve("", OURS, folder, None, 0)
-        rows.append(serve("Serve, from a warm page cache", OURS, folder, serving, options.batches))
-    # Without a cap, the plain way could exhaust the machine.
-    for title, opening in (
-        (("PyTorch, built and loaded", PLAIN), ("PyTorch, mapped", MAPPED)) if serving else ()
+        options.compile_cap = options.serve_cap = None
+    rows: list[Row] = []
+    for row in (
+        row for name, step in STEPS.items() if name in options.steps for row in step(folder, options)
     ):
-        evict(folder)
-        rows.append(serve(title, opening, folder, serving, options.batches // 20))
-    print_table(["Step", "Cap", "Peak resident", "Time"], rows)
-    artifact = format_bytes(folder_bytes(folder / "artifact"))
-    print(
-        f"{format_bytes(options.size)} of tables, {artifact} in the artifact, {format_bytes(cached)} in the cache"
-    )
-    return not done.status
+        rows.append(row)
+        if failed := row.ours and row.done.status != 0:
+            break
+    print_table(["Step", "Cap", "Peak resident", "Result"], [row.cells() for row in rows])
+    return not (rows and failed)
 
 
 def main() -> int:
@@ -115,7 +151,10 @@ def main() -> int:
     parser.add_argument("--serve-cap", type=size, default="1GiB")
     parser.add_argument("--batches", type=int, default=400, help="PyTorch runs a twentieth of them")
     parser.add_argument("--folder", type=Path, help="keeps model.py, generated/ and artifact/ there")
+    parser.add_argument("--steps", nargs="+", choices=STEPS, default=STEPS, help="default all")
     options = parser.parse_args()
+    if "compile" not in options.steps and not (options.folder and (options.folder / "artifact").is_dir()):
+        parser.error("Without the step compile, give the --folder of an earlier run.")
     if options.folder:
         return not measure(options.folder.absolute(), options)
     # Not the system's temporary folder, which may be memory.

@@ -20,6 +20,7 @@ HERE = Path(__file__).resolve().parent
 MIB = 2**20
 SHARES = {"user": 4, "item": 4, "history": 2}
 """Each table is the whole size divided by this."""
+PRECISIONS = ("fp16", "fp16+int8", "int8", "int4", "int2", "by_use")
 HIDDEN = 64
 LOG_BATCH = 4096
 CHUNK_VALUES = 2**20
@@ -54,10 +55,12 @@ def write_data(generated: Path, rows: dict[str, int]) -> None:
     np.savez(generated / "validation.npz", allow_pickle=False, **Traffic(rows, seed=1).batch(2048))
 
 
-def write_recipe(generated: Path, memory: int) -> Path:
+def write_recipe(generated: Path, memory: int, precision: str | None) -> Path:
     recipe = yaml.safe_load((HERE / "recipe.yaml").read_text().replace("generated/", ""))
     recipe["model"]["torch"] = "../" + recipe["model"]["torch"]
     recipe["passes"]["place_tables"]["memory"] = memory if memory % MIB else f"{memory // MIB}MiB"
+    if precision:
+        recipe["passes"]["quantize_tables"] = {"default": precision}
     path = generated / "recipe.yaml"
     path.write_text(yaml.safe_dump(recipe, sort_keys=False, default_flow_style=None))
     return path
@@ -77,6 +80,7 @@ def main() -> int:
     parser.add_argument("--size", type=size, default="256MiB", help="of all tables in fp32; default 256MiB")
     parser.add_argument("--dim", type=int, default=64, help="values in a row; default 64")
     parser.add_argument("--memory", type=size, help="the tables' budget; by default one that suits the size")
+    parser.add_argument("--precision", choices=PRECISIONS, help="of the tables; by default they stay fp32")
     parser.add_argument("--folder", type=Path, default=HERE, help="where generated/ goes; default here")
     parser.add_argument("--out", type=Path, default="build/large-tables", help="the artifact's folder")
     parser.add_argument("--no-compile", action="store_true", help="only write the files")
@@ -100,7 +104,7 @@ def main() -> int:
     (generated / "sizes.json").write_text(json.dumps({"rows": rows, "dim": options.dim}))
     write_weights(weights, rows, options.dim)
     write_data(generated, rows)
-    recipe = write_recipe(generated, options.memory or budget(options.size))
+    recipe = write_recipe(generated, options.memory or budget(options.size), options.precision)
     if options.no_compile:
         return 0
     return subprocess.call([sys.executable, "-m", "tensorsmith", "compile", recipe, "--out", options.out])
