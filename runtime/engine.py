@@ -266,11 +266,3 @@ def _read(path: Path) -> bytes:
         return path.read_bytes()
     except OSError as error:
         raise ArtifactError(f"{path} cannot be read ({error.strerror}). {REPAIR}") from None
-
-
-def __getattr__(name: str) -> Any:
-    from tensorsmith.runtime import loading
-
-    if name.startswith("__"):
-        raise AttributeError(name)
-    return getattr(loading, name)

@@ -25,6 +25,8 @@ COUNTERS = {
     "prompt_tokens": ("prompt_tokens", "Tokens in prompts."),
     "cached_tokens": ("cached_tokens", "Prompt tokens that were found in the KV pool."),
     "generated_tokens": ("generated_tokens", "Tokens generated."),
+    "drafted_tokens": ("drafted_tokens", "Tokens that prompt lookup guessed and a step checked."),
+    "accepted_tokens": ("accepted_tokens", "Drafted tokens that were right."),
     "preemptions": ("preemptions", "Sequences that gave their blocks up, to be computed again."),
     "cancellations": ("cancellations", "Sequences that were cancelled."),
     "restarts": ("rank_restarts", "Times that a split's ranks were started again."),

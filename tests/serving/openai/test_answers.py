@@ -90,6 +90,17 @@ def test_tokens_and_logprobs_are_the_source_models(client, adapted, name):
         )
 
 
+@pytest.mark.parametrize("lookup", [None, False])
+def test_prompt_lookup_has_a_switch(client, monkeypatch, lookup):
+    followed = []
+    monkeypatch.setattr(
+        "tensorsmith.runtime.decoding.lookup.Lookup.follow", lambda _: followed.append(1) or 0
+    )
+    options = {"ignore_eos": True, "prompt_lookup": lookup}
+    client.completions.create(model="tiny", prompt=PROMPT, max_tokens=3, extra_body=options)
+    assert bool(followed) == (lookup is None)
+
+
 @both
 @pytest.mark.parametrize("prompt", [PROMPT, [PROMPT, "In é"], [1, 280, 9], [[1, 280], [5] * 150, [6] * 160]])
 def test_each_kind_of_prompt(client, engine, stream, prompt):

@@ -29,6 +29,7 @@ EITHER = {
     "max_tokens": [-1, True, "2"],
     "stop": ["", [1], 5, {}, ["a"] * 257],
     "ignore_eos": [1],
+    "prompt_lookup": [1],
     "user": [5],
     "model": [None, 5],
     "stream": [1, "true"],
