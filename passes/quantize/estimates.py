@@ -34,6 +34,7 @@ def relative_errors(
     weights = np.concatenate([read_rows(matrix, *run) for run in runs])
     width = weights.shape[1]
     real = np.concatenate([decode_rows(probe, encoded, width, *run) for run in runs])
+    x: Array
     if seen is not None and seen.usable:
         x = seen.rows / loudness_of(seen.rows)[:, None].astype(np.float32)
     else:
