@@ -63,6 +63,12 @@ def ordered(model: ir.Model, earlier: Array) -> dict[str, ir.Model]:
     return models
 
 
+def in_hindsight(model: ir.Model, later: Array) -> ir.Model:
+    """Ordered by the very histories that are then read, which no real log can match."""
+    place_tables([[own := model.clone()]], Ask(use=count_use(model, [{"history": later}])))
+    return own
+
+
 def pages_read(model: ir.Model, histories: Array, cache_share: float) -> float:
     """For each history, on average. The cache starts empty, and holds that share of the table's pages."""
     ((lookup,),) = readers(model.graph).values()
@@ -88,8 +94,8 @@ def page_rows(models: dict[str, ir.Model], later: Array) -> Iterator[list[str]]:
     ):
         for cache, share in CACHES.items():
             if share or arrival == "as logged":
-                by_id, by_heat, paged = (pages_read(model, histories, share) for model in models.values())
-                figures = (by_id, by_heat, paged, paged / by_id, paged / by_heat)
+                by_id, by_heat, paged, best = (pages_read(each, histories, share) for each in models.values())
+                figures = (by_id, by_heat, paged, paged / by_id, paged / by_heat, best / by_id)
                 yield [arrival if share else "any", cache, *(f"{each:.3g}" for each in figures)]
 
 
@@ -119,16 +125,16 @@ def main() -> None:
         plain = history_table(table.num_embeddings, table.embedding_dim, format)
         for split, is_later in splits.items():
             models, later = ordered(plain, histories[~is_later]), histories[is_later]
-            pages += [[format, split, *row] for row in page_rows(models, later)]
+            counted = page_rows(models | {"hindsight": in_hindsight(plain, later)}, later)
+            pages += [[format, split, *row] for row in counted]
             if rounds and split == "all ratings":
                 taken = latencies({"not placed": plain} | models, later, rounds)
                 change = f"{taken['co-access'] / taken['id'] - 1:+.1%}"
                 times.append([format, *(f"{each * 1000:.1f} µs" for each in taken.values()), change])
     orders = [f"By {name}" for name in ORDERS]
     print("Pages read for each later history\n")
-    print_table(
-        ["Rows", "Last fifth of", "Arrival", "Page cache", *orders, "Of id's", "Of frequency's"], pages
-    )
+    shares = ["Of id's", "Of frequency's", "In hindsight, of id's"]
+    print_table(["Rows", "Last fifth of", "Arrival", "Page cache", *orders, *shares], pages)
     if times:
         print(f"\nA batch of {BATCH} histories, all rows in memory\n")
         print_table(["Rows", "Not placed", *orders, "Against id order"], times)

@@ -59,6 +59,8 @@ def main() -> None:
         ["Requests", "Resident MiB", "Hits", "Evictions", "Same bits as all resident"],
         [[*row, "yes" if a == b else "NO"] for row, a, b in zip(figures, found, expected, strict=True)],
     )
+    if found != expected:
+        raise SystemExit("The tiered engine's answers differ from the resident engine's.")
 
 
 if __name__ == "__main__":

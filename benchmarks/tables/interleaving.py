@@ -43,7 +43,7 @@ def main() -> None:
                 [f"{format} x {dim}", kind, *times, f"{seconds['interleaved'] / seconds['rows']:.2f}"]
             )
     print_table(["Rows", "Bags", "Whole, ns a row", "Interleaved", "Times whole"], table)
-    print("These times are of one of them.")
+    print("Each time is of one thread.")
 
 
 if __name__ == "__main__":
