@@ -6,7 +6,7 @@ import dataclasses
 import inspect
 import json
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import onnx_ir as ir
@@ -14,6 +14,7 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from tensorsmith.compiler import out_of_core
 from tensorsmith.dialect import embedding_bag
 from tensorsmith.dialect.embedding_bag import Lookup, Pooling
 from tensorsmith.errors import ModelError
@@ -40,6 +41,47 @@ def lookup_arguments(function: Callable[..., Any], args: Sequence[Any], kwargs: 
     return dict(bound.arguments)
 
 
+class Indexing(NamedTuple):
+    table: torch.Tensor
+    ids: torch.Tensor
+    wraps: bool
+    """Whether a negative id counts from the end."""
+
+
+def indexing_arguments(function: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Indexing | None:
+    """If this call is `table[ids]`, `table[ids, :]` or `table.index_select(0, ids)`, on a matrix."""
+    name = getattr(function, "__name__", "")
+    if name == "__getitem__":
+        table, (ids, *rest) = args[0], args[1] if isinstance(args[1], tuple) and args[1] else args[1:]
+        whole_rows = all(each is ... or (isinstance(each, slice) and _is_all(each)) for each in rest)
+    elif name == "index_select":
+        call = {**dict(zip(("input", "dim", "index"), args, strict=False)), **kwargs}
+        table, ids = call.get("input"), call.get("index")
+        whole_rows = call.get("dim") in (0, -2) and "out" not in call and getattr(ids, "ndim", 0) == 1
+    else:
+        return None
+    if not (whole_rows and isinstance(table, torch.Tensor) and isinstance(ids, torch.Tensor)):
+        return None
+    fits = table.dim() == 2 and ids.dtype in (torch.int32, torch.int64)
+    return Indexing(table, ids, name == "__getitem__") if fits else None
+
+
+def _is_all(part: slice) -> bool:
+    return part.start is None and part.stop is None and part.step is None
+
+
+def _widened(index: Any) -> Any:
+    """The exporter hands int32 indices to operators that take only int64."""
+    if isinstance(index, tuple):
+        return tuple(map(_widened, index))
+    return index.long() if isinstance(index, torch.Tensor) and index.dtype == torch.int32 else index
+
+
+def _is_table(tensor: torch.Tensor) -> bool:
+    """Small parameters that are indexed are biases by position or by expert, and buffers are constants."""
+    return isinstance(tensor, torch.nn.Parameter) and 4 * tensor.numel() >= out_of_core.SMALLEST_BYTES
+
+
 class MarkLookups(TorchFunctionMode):
     """While tracing, stands one opaque node in for each lookup, before PyTorch flattens 2-D ids."""
 
@@ -47,6 +89,12 @@ class MarkLookups(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is functional.one_hot:
             return self._checked_one_hot(*args, **kwargs)
+        if (indexing := indexing_arguments(func, args, kwargs)) and _is_table(indexing.table):
+            table, ids, wraps = indexing
+            ids = torch.where(ids < 0, ids.long() + table.shape[0], ids) if wraps else ids
+            return self.__torch_function__(functional.embedding, (), (ids, table))
+        if getattr(func, "__name__", "") in ("__getitem__", "__setitem__"):
+            return func(args[0], _widened(args[1]), *args[2:])
         if func is torch.embedding:
             call: dict[str, Any] | None = {**dict(zip(("weight", "indices"), args, strict=False)), **kwargs}
         else:

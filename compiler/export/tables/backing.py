@@ -103,5 +103,5 @@ def hollow(shape: Sequence[int]) -> torch.Tensor:
 
 
 def _over(pages: mmap.mmap, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    flat = torch.frombuffer(pages, dtype=dtype)
-    return flat.set_(flat.untyped_storage(), 0, tuple(shape))
+    flat, (rows, columns) = torch.frombuffer(pages, dtype=dtype), shape
+    return flat.set_(flat.untyped_storage(), 0, (rows, columns), (columns, 1))

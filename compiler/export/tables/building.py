@@ -26,7 +26,7 @@ LIKES = {
     torch.rand_like: torch.rand,
     torch.randn_like: torch.randn,
 }
-SCALINGS = {"mul": torch.mul, "div": torch.div, "add": torch.add, "sub": torch.sub}
+SCALINGS = ("mul", "div", "add", "sub")
 COPIES = ("clone", "to", "float", "half", "bfloat16", "double")
 
 
@@ -105,7 +105,7 @@ class OnDisk(TorchFunctionMode):
         if name in (*SCALINGS, *COPIES) and self._holds(args) and not args[0].requires_grad:
             source, *others = args
             if name in SCALINGS and not kwargs and all(isinstance(each, int | float) for each in others):
-                return SCALINGS[name](*args, out=self._like(source))
+                return getattr(torch, name)(*args, out=self._like(source))
             corner = source[:1]
             sample = func(corner, *others, **kwargs) if name in COPIES else corner
             if sample is not corner and sample.dtype in FLOATS and sample.is_cpu:

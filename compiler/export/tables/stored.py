@@ -13,7 +13,7 @@ import onnx_ir as ir
 import torch
 from torch.overrides import TorchFunctionMode
 
-from tensorsmith.compiler.export.lookups import lookup_arguments
+from tensorsmith.compiler.export.lookups import indexing_arguments, lookup_arguments
 from tensorsmith.compiler.export.state import ModuleTensor, all_tensors, identity, registered, type_name
 from tensorsmith.compiler.export.tables.backing import Backing, hollow
 from tensorsmith.compiler.out_of_core import large
@@ -143,12 +143,13 @@ class StoredTables(TorchFunctionMode):
 
     def _answer(self, func: Any, name: str, args: Sequence[Any], kwargs: Any) -> torch.Tensor | None:
         """PyTorch's own function, on a table of only the rows that it will read. None if this is no lookup."""
+        wraps = False
         if (call := lookup_arguments(func, args, kwargs)) is not None:
             weight, ids = call["weight"], call["input"]
-        elif name in ("embedding", "__getitem__") and len(args) >= 2:
+        elif name == "embedding" and len(args) >= 2:
             weight, ids = args[:2]
-        elif name == "index_select" and len(args) == 3 and args[1] == 0:
-            weight, ids = args[0], args[2]
+        elif indexing := indexing_arguments(func, args, kwargs):
+            weight, ids, wraps = indexing
         else:
             return None
         table = self._tables.get(identity(weight))
@@ -156,7 +157,7 @@ class StoredTables(TorchFunctionMode):
             return None
         self._embedded[table.name] = weight.nbytes
         count, asked = len(weight), ids.numpy().astype(np.int64)
-        lowest = -count if name == "__getitem__" else 0
+        lowest = -count if wraps else 0
         if (bad := asked[(asked < lowest) | (asked >= count)]).size:
             raise IndexError(f"index {bad[0]} is out of range for {table.name}, which has {count} rows")
         padding = call and call["padding_idx"]

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from tensorsmith.compiler import out_of_core
 from tensorsmith.dialect import embedding_bag
 from tensorsmith.errors import ModelError
 from tests.sources import assert_same, floats, ids, open_folder, write_model
@@ -10,8 +11,9 @@ def lookups(model):
     return [each for node in model.graph if embedding_bag.matches(node) for each in embedding_bag.read(node)]
 
 
-@pytest.mark.parametrize("dtype", ["int64", "int32"])
-def test_every_kind_of_bag_equals_pytorch(tmp_path, dtype):
+@pytest.mark.parametrize("dtype", [pytest.param("int64", marks=pytest.mark.heavy), "int32"])
+def test_every_kind_of_bag_equals_pytorch(tmp_path, monkeypatch, dtype):
+    monkeypatch.setattr(out_of_core, "SMALLEST_BYTES", 4 * 11 * 9)
     inputs = {
         "flat": (dtype, "ids"),
         "ends": (dtype, "bounds"),
@@ -24,6 +26,7 @@ def test_every_kind_of_bag_equals_pytorch(tmp_path, dtype):
         self.last = nn.EmbeddingBag(7, 3, include_last_offset=True)
         self.plain = nn.Embedding.from_pretrained(torch.randn(7, 5), padding_idx=1)
         self.raw = nn.Parameter(torch.randn(7, 3))
+        self.large = nn.Parameter(torch.randn(11, 9))
     """
     forward = """
         out = {f"{m}_flat": bag(flat, starts) for m, bag in self.bags.items()}
@@ -34,6 +37,8 @@ def test_every_kind_of_bag_equals_pytorch(tmp_path, dtype):
         out["functional"] = F.embedding_bag(flat, self.raw, starts, mode="max", padding_idx=-1)
         out["computed"] = F.embedding(grid, self.raw * 2)
         out["computed_bag"] = F.embedding_bag(flat, self.raw.tanh(), starts, padding_idx=2)
+        out["indexed"] = self.large[grid - 3] + self.large[-grid, :] + self.large.index_select(0, starts * 0)[:, None]
+        out["no_lookups"] = self.large[:, starts * 0].sum(0) + self.raw[grid].sum((1, 2))
         return out
     """
 
@@ -50,7 +55,8 @@ def test_every_kind_of_bag_equals_pytorch(tmp_path, dtype):
 
     source = open_folder(write_model(tmp_path, inputs, init, forward))
     model = assert_same(source, batch([0, 0, 3, 3, 4, 19, 19]), batch([0, 1]), batch([0, 0, 0]), batch([0]))
-    found = lookups(model)
+    found = [each for each in lookups(model) if each.name != "large"]
+    assert len(lookups(model)) == len(found) + 3
     assert {each.name for each in found} == {"bags.sum", "bags.mean", "bags.max", "last", "plain", "raw"}
     assert {each.ids.name for each in found if each.offsets is None} == {"grid"}
     assert len(found) == 11
