@@ -43,8 +43,10 @@ class Releases:
         self.stable = open_release(folder, manifest, self._config, metrics)
         self.rollout = self._config.canary
         """Which calls the canary gets."""
+        self.canary: Release | None = None
         try:
-            self.canary = self.rollout and self._open(file.resolve(self.rollout.artifact), None)
+            if self.rollout:
+                self.canary = self._open(file.resolve(self.rollout.artifact), None)
         except TensorsmithError as error:
             self.stable.close()
             raise file.refuse(("canary", "artifact"), f"the canary cannot be served: {error}") from error
@@ -82,7 +84,10 @@ class Releases:
     async def _roll_out(self, rollout: Canary | None, folder: Path | None) -> None:
         async with self._turn:
             old = self.canary
-            self.canary = rollout and (await self._prepare(folder, None) if folder else old)
+            if rollout is None:
+                self.canary = None
+            elif folder:
+                self.canary = await self._prepare(folder, None)
             self.rollout = rollout if self.canary else None
             if old and old is not self.canary:
                 self._retire(old)
