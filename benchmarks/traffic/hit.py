@@ -6,7 +6,6 @@ import argparse
 import gc
 import statistics
 import tempfile
-from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -59,7 +58,8 @@ def main() -> None:
 
 
 async def _in_turn(port: int, first: bytes, requests: Mapping[str, bytes]) -> dict[str, list[float]]:
-    line, times = await wire.Line.to(port), defaultdict(list)
+    line = await wire.Line.to(port)
+    times: dict[str, list[float]] = {name: [] for name in requests}
     for request in (first, *requests.values()):
         await line.ask(request)
     for _ in range(TURNS):

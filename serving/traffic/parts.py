@@ -34,10 +34,10 @@ class Parts:
         if cache.url:
             self.remote = _open_remote(file, cache.url, cache.timeout, self.breakers)
 
-        lookups = Lookups([level for level in OUTCOMES if getattr(cache, level)], metrics)
-        self.results = cache.results and Results(
-            name, self._store(cache.results.memory), cache.results.ttl, lookups
-        )
+        lookups = Lookups([each for each in OUTCOMES if getattr(cache, each)], metrics)
+        self.results: Results | None = None
+        if level := cache.results:
+            self.results = Results(name, self._store(level.memory), level.ttl, lookups)
         self.cold_path = file.resolve(cache.cold_start.file) if cache.cold_start else None
         self.features: Features | None = None
         if cache.features or self.cold_path:
