@@ -16,12 +16,13 @@ from tensorsmith.compiler.export.onnx_cleaning import open_model
 from tensorsmith.compiler.export.onnx_opset import raise_opset
 from tensorsmith.compiler.export.onnx_reference import Reference, check_kernels
 from tensorsmith.compiler.export.source import Mix, Source
+from tensorsmith.compiler.export.source_files import hash_files
 from tensorsmith.compiler.recipe import RecipeFile
 from tensorsmith.errors import ModelError, RecipeError
 from tensorsmith.graph import files
 from tensorsmith.graph.checking import check, infer_shapes, prune
 from tensorsmith.graph.tensors import FileTensor, Watched, dims
-from tensorsmith.hashing import hash_files, hash_json
+from tensorsmith.hashing import hash_json
 from tensorsmith.progress import Progress
 from tensorsmith.signature import Batch
 from tensorsmith.version import VERSION

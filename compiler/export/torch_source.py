@@ -17,6 +17,7 @@ from tensorsmith.compiler.export.example import Limits
 from tensorsmith.compiler.export.failures import blaming
 from tensorsmith.compiler.export.module_source import ModuleSource
 from tensorsmith.compiler.export.quiet import quiet
+from tensorsmith.compiler.export.source_files import hash_files
 from tensorsmith.compiler.export.state import all_tensors
 from tensorsmith.compiler.export.tables.backing import Backing, mapping
 from tensorsmith.compiler.export.tables.building import OnDisk, Unbuilt
@@ -29,7 +30,6 @@ from tensorsmith.compiler.export.weights import (
 )
 from tensorsmith.compiler.recipe import Recipe, RecipeFile
 from tensorsmith.errors import ModelError, RecipeError
-from tensorsmith.hashing import hash_files
 from tensorsmith.progress import Progress
 from tensorsmith.signature import TensorSpec
 
