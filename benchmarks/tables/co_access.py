@@ -27,7 +27,7 @@ from tensorsmith.dialect.table_layout import Layout, layout_of
 from tensorsmith.graph.builder import Builder
 from tensorsmith.passes.place_tables import Ask, place_tables
 from tensorsmith.passes.place_tables.counting import count_use, readers
-from tensorsmith.passes.place_tables.use import Bags
+from tensorsmith.passes.place_tables.use import Bags, Use
 from tensorsmith.passes.quantize_tables import QuantizeTables, TablePlan
 from tensorsmith.progress import ignore
 from tensorsmith.runtime.executors.cpu import CpuExecutor
@@ -56,7 +56,7 @@ def history_table(rows: int, width: int, format: TableFormat) -> ir.Model:
 def ordered(model: ir.Model, earlier: Array) -> dict[str, ir.Model]:
     """The same pass makes all three, knowing nothing, the counts, and the bags too."""
     use = count_use(model, [{"history": earlier}])["history"]
-    known = ({}, {"history": replace(use, bags=Bags())}, {"history": use})
+    known: list[dict[str, Use]] = [{}, {"history": replace(use, bags=Bags())}, {"history": use}]
     models = {name: model.clone() for name in ORDERS}
     for each, uses in zip(models.values(), known, strict=True):
         place_tables([[each]], Ask(use=uses))

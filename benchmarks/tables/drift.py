@@ -23,7 +23,7 @@ def resident() -> float:
     return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE / MIB
 
 
-def replay(folder: Path, artifact: str, requests: int) -> tuple[list[str], list[list[object]]]:
+def replay(folder: Path, artifact: str, requests: int) -> tuple[list[str], list[list[str]]]:
     """For each part of the run, a hash of its answers and its figures. Popularity turns over once in all."""
     source, hashes, figures = traffic(folder), [], []
     batches, before = max(1, requests // BATCH // PARTS), [0, 0, 0]

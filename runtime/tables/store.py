@@ -179,6 +179,7 @@ def _reading(path: Path) -> Iterator[None]:
 
 def _bind(native: ctypes.CDLL) -> ctypes.CDLL:
     pointer, size, integer = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int64
+    arguments: list[Any]
     for function, result, arguments in (
         (native.tensorsmith_digest, ctypes.c_uint64, [pointer, integer, integer]),
         (native.tensorsmith_open_tables, pointer, [pointer, size, integer, pointer, size]),

@@ -17,10 +17,10 @@ PAGE_WORDS = PAGE // 4
 
 
 def mix(values: Array) -> Array:
-    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    values ^= values >> np.uint64(31)
-    return values
+    mixed: Array = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    mixed ^= mixed >> np.uint64(31)
+    return mixed
 
 
 FACTORS = mix(np.arange(1, PAGE_WORDS + 1, dtype=np.uint64) * GOLDEN) & np.uint64(0xFFFFFFFF) | np.uint64(1)
