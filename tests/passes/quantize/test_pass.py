@@ -153,3 +153,11 @@ def test_the_log_has_each_layers_weight_error(tmp_path, format, outputs):
     narrowed, skipped = narrowing.log.stored
     assert narrowed.error == pytest.approx(error(decoded, weight), rel=0.05)
     assert skipped.error is None
+
+
+def test_a_layer_takes_the_block_size_that_is_named_for_it():
+    model = layers(a=normal(8, 256), b=normal(9, 256), c=normal(7, 256))
+    narrowed, narrowing = narrow(model, "int4", layers={"c": "fp16"}, block_sizes={"[ac]": 128})
+    blocks = {each.name: each.block_size for each in map(linear.read, filter(linear.matches, narrowed.graph))}
+    assert blocks == {"a": 128, "b": 32, "c": 0}
+    assert [(each.action, each.where) for each in narrowing.log.declined] == [("a block size", "c")]
