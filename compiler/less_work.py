@@ -116,6 +116,10 @@ def mark_shared(recipe: Recipe, signature: Signature) -> Signature:
             problem = f"the input {name!r} is {spec.dtype}, and its rows cannot be compared. Remove it"
         elif not signature.independent_rows:
             problem = "a row's answer depends on the other rows of its batch, so none can be left out. Remove the key"
+        elif (fewest := signature.axes[signature.batch_name() or ""].lowest) > 1:
+            problem = (
+                f"the graph holds for {fewest} rows or more, since the model branches on that. Remove the key"
+            )
         else:
             continue
         raise RecipeError(problem, key=(*KEY, number))

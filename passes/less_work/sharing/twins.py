@@ -33,7 +33,7 @@ class Twins:
                 rows = build.Shape(new, end=1)
                 self._count = build.Sub(rows, build.ints(1)) if extra else rows
                 new.shape = new.shape and ir.Shape([None if extra else self._runs, *new.shape.dims[1:]])
-            self._twins[old] = _moved(build, new, 0, spec.batch_axis or 0)
+            self._twins[old] = _moved(build, _cast(build, new, old.dtype), 0, spec.batch_axis or 0)
 
     def of(self, value: ir.Value) -> ir.Value:
         measured = [node.outputs[0] for node in self._origins.measures]
@@ -76,12 +76,18 @@ class Twins:
 
 def _column(build: Builder, specs: Sequence[TensorSpec], spec: TensorSpec, value: ir.Value) -> Column:
     if any(each.offsets == spec.name for each in specs):
-        return Column(
-            value,
-            Role.LENGTHS if spec.lengths else Role.OFFSETS_WITH_LAST if spec.last_offset else Role.OFFSETS,
-        )
+        role = Role.LENGTHS if spec.lengths else Role.OFFSETS_WITH_LAST if spec.last_offset else Role.OFFSETS
+        return Column(value if spec.dtype == "int32" else _cast(build, value, ir.DataType.INT64), role)
     cut_by = next((index for index, each in enumerate(specs) if each.name == spec.offsets), -1)
     return Column(_moved(build, value, spec.batch_axis or 0, 0), cut_by=cut_by)
+
+
+def _cast(build: Builder, value: ir.Value, dtype: ir.DataType | None) -> ir.Value:
+    if dtype is None or value.dtype == dtype:
+        return value
+    cast = build.Cast(value, to=dtype)
+    cast.dtype, cast.shape = dtype, value.shape
+    return cast
 
 
 def _moved(build: Builder, value: ir.Value, source: int, target: int) -> ir.Value:

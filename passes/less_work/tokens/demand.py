@@ -10,12 +10,12 @@ import onnx_ir as ir
 
 from tensorsmith.graph.builder import required
 from tensorsmith.passes.fuse.editor import NearMiss, place
-from tensorsmith.passes.fuse.matching import is_op
+from tensorsmith.passes.fuse.matching import is_op, reduced_axes
 from tensorsmith.passes.fuse.sizes import Sizes
 from tensorsmith.passes.less_work.tokens.attention import Attending, read_attention
 from tensorsmith.passes.less_work.tokens.layouts import Layout, tokens_in
 from tensorsmith.passes.less_work.tokens.readers import Pick, Reader, Readers
-from tensorsmith.passes.less_work.tokens.rules import Rule, is_known, rule_for
+from tensorsmith.passes.less_work.tokens.rules import REDUCTIONS, Rule, is_known, rule_for
 
 
 class Level(IntEnum):
@@ -105,7 +105,7 @@ class Demand:
 
     def _plan(self, node: ir.Node) -> Plan:
         own = f"{node.op_type} in {place(node)}"
-        if not is_known(node) and not is_op(node, "Attention"):
+        if (not is_known(node) and not is_op(node, "Attention")) or self._pools(node):
             raise NearMiss(f"{own} reads every position")
         needs = {value: need for value in node.outputs if (need := self._need(value, own))}
         if not needs:
@@ -127,6 +127,10 @@ class Demand:
         return Plan(
             level, results, {index: Need(each, level) for index, each in first.operands.items()}, first
         )
+
+    def _pools(self, node: ir.Node) -> bool:
+        rank = self._sizes.rank(required(node, 0)) if is_op(node, *REDUCTIONS) else None
+        return rank is not None and reduced_axes(node, rank) != [rank - 1]
 
     def _need(self, value: ir.Value, own: str) -> Need | None:
         """None if nothing reads it. Raises `NearMiss` if all of its tokens are read."""
