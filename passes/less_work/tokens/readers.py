@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from tensorsmith.dialect import DOMAIN
+from tensorsmith.dialect import DOMAIN, distinct_rows
 from tensorsmith.dialect.packed_attention import marks
 from tensorsmith.graph.builder import Builder, operand, producer, required
 from tensorsmith.passes.fuse.matching import constant, is_op, stored
@@ -84,7 +84,8 @@ class Readers:
         self._given, self._learned = set(graph.inputs), set[ir.Value]()
         for node in graph:
             inputs = [] if is_op(node, "Shape", "Size") else list(filter(None, node.inputs))
-            if node.domain == DOMAIN or is_op(node, "Attention") or self._learned.intersection(inputs):
+            layer = node.domain == DOMAIN and not distinct_rows.matches(node)
+            if layer or is_op(node, "Attention") or self._learned.intersection(inputs):
                 self._learned.update(node.outputs)
             elif self._given.intersection(inputs):
                 self._given.update(node.outputs)
