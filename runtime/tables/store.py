@@ -179,13 +179,13 @@ def _reading(path: Path) -> Iterator[None]:
 
 def _bind(native: ctypes.CDLL) -> ctypes.CDLL:
     pointer, size, integer = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int64
-    arguments: list[Any]
-    for function, result, arguments in (
+    signatures: list[tuple[Any, Any, list[Any]]] = [
         (native.tensorsmith_digest, ctypes.c_uint64, [pointer, integer, integer]),
         (native.tensorsmith_open_tables, pointer, [pointer, size, integer, pointer, size]),
         (native.tensorsmith_offer_tables, None, [pointer]),
         (native.tensorsmith_close_tables, None, [pointer]),
         (native.tensorsmith_table_count, integer, [pointer, size, ctypes.c_int]),
-    ):
+    ]
+    for function, result, arguments in signatures:
         function.restype, function.argtypes = result, arguments
     return native
