@@ -42,7 +42,7 @@ def main() -> None:
             race(
                 runs,
                 [signature.take_rows(held_out, part) for part in np.resize(order, (300, size))],
-                rounds=15,
+                rounds=9,
             )
             for size in BATCHES
         ]

@@ -61,7 +61,8 @@ class Search:
         if self.timed:
             times = time_units(subject, self.units, self.bench.findings, self.bench.journal, progress)
         must_narrow = all(unit.options[0].precision == "fp32" for unit in self.units)
-        self.problem = Problem(self.asked.goal, sizes, times, errors, must_narrow, most_bytes)
+        tables = {number for number, unit in enumerate(self.units) if unit.kind == "table"}
+        self.problem = Problem(self.asked.goal, sizes, times, errors, must_narrow, most_bytes, tables=tables)
         self.plan = self._settle(self._first_budget())
         self.bench.close()
         if self.bench.journal.reused:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +16,9 @@ STEPS = 1 << 14
 """The limit is cut into this many steps, and each option's need is rounded up to one."""
 PRICE_OF_SIZE = 0.1
 """For `fastest`, a byte for each weight costs this share of the time. It settles what timing noise would."""
+CROWDING = 1.0
+"""A table's byte for each weight also costs this share of its lookups' time. They were timed with the caches to
+themselves, which a larger table keeps less of."""
 BLENDS = (0.0, *(2 ** (half / 2) for half in range(-10, 21)))
 """How much a second limit's quantity counts beside the goal's. The least that keeps the limit is taken."""
 
@@ -67,6 +70,8 @@ class Problem:
     """Whether the widest plan narrows nothing, and so is no answer to a recipe that asks for quantization."""
     most_bytes: float = math.inf
     most_time: float = math.inf
+    tables: Collection[int] = ()
+    """The numbers of the units that are tables."""
 
     @property
     def objective(self) -> Column:
@@ -74,7 +79,12 @@ class Problem:
             return self.bytes if self.goal == "smallest" else self.error
         time, weights = total(self.time, least(self.time)), sum(each[0] for each in self.bytes) / 4
         price = PRICE_OF_SIZE * (time or 1) / weights
-        return [time + price * size for time, size in zip(self.time, self.bytes, strict=True)]
+        return [
+            own
+            + size
+            * (price + (CROWDING * own.min() * 4 / size[0] if number in self.tables and size[0] else 0))
+            for number, (own, size) in enumerate(zip(self.time, self.bytes, strict=True))
+        ]
 
     def solve(self, budget: float) -> Plan:
         """The best plan with at most `budget` error. Where there is none, the truest within the size limit."""

@@ -42,7 +42,7 @@ _DECODER_SECTIONS = (
         "## Operators are fused and the KV cache is paged by default.",
         "## For a recipe that loses no accuracy, remove quantize and calibration.",
         "passes:",
-        "  quantize: {weights: int4}  # or int8, fp8, fp16",
+        "  quantize: {weights: int4}  # or int8, fp8, fp16; auto searches within the gates",
         "  # page_kv: {block_size: 16, dtype: fp16, memory: 1GiB}  # or fp32, int8, fp8",
     ],
 )
@@ -149,9 +149,9 @@ def _passes(survey: Survey) -> list[str]:
     # `fuse` stays unwritten: a pass that the recipe names must change something, and a small model may not.
     lines = []
     if survey.has_layers:
-        lines.append("#   quantize: {weights: int8}  # or fp16, int4, fp8")
+        lines.append("#   quantize: {weights: int8}  # or fp16, int4, fp8; auto searches within the gates")
     if survey.has_tables:
-        lines += ["#   quantize_tables:", "#     default: int8  # or fp16, fp16+int8, int4, int2"]
+        lines += ["#   quantize_tables:", "#     default: int8  # or fp16, fp16+int8, int4, int2, auto"]
     if survey.tables:
         lines += [
             "#     tables:",

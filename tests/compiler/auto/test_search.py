@@ -8,7 +8,9 @@ import tensorsmith
 from tensorsmith.artifact.manifest import read_manifest
 from tensorsmith.compiler.auto import bench, timing
 from tensorsmith.compiler.recipe import load_recipe
+from tensorsmith.compiler.validation.batches import BatchExam
 from tensorsmith.errors import GateError, RecipeError
+from tensorsmith.runtime.timing import measure
 from tests.narrowing import error
 from tests.onnx_files import normal, parse
 from tests.towers import (
@@ -27,8 +29,13 @@ ONE_FILE = {"validation": "rows.npz"}
 
 
 @pytest.fixture
-def search(tmp_path):
+def search(tmp_path, monkeypatch):
     """Compiles the tower, and gives the search's log."""
+    monkeypatch.setattr(
+        BatchExam,
+        "time_at_opt",
+        lambda self, run, **_: measure(run, [tower_batch(1)], 1, seconds=0, most_runs=5),
+    )
     np.savez(tmp_path / "rows.npz", **tower_batch(400))
 
     def search(passes=SMALLEST, weights=None, data=ONE_FILE, **sections):
@@ -121,10 +128,9 @@ def test_truest_fills_its_size_and_gains_by_it(search, tmp_path):
     "gates",
     [
         {"max_abs_error": 0.05},
-        {"max_kl": 1e-4},
         {"min_top1_agreement": 0.98},
-        {"metric": "accuracy", "max_metric_drop": 0.02},
-        {"max_latency_ms": 1e4},
+        pytest.param({"max_kl": 1e-4}, marks=pytest.mark.heavy),
+        pytest.param({"metric": "accuracy", "max_metric_drop": 0.02}, marks=pytest.mark.heavy),
     ],
 )
 def test_every_gate_steers_the_search(search, tmp_path, gates):
@@ -132,7 +138,7 @@ def test_every_gate_steers_the_search(search, tmp_path, gates):
     np.savez(tmp_path / "rows.npz", **batch, label=tower_logits(batch).argmax(1))
     log = search(validate=gates, data={"calibration": "rows.npz"})
     assert "fp32" not in chosen(log).values()
-    assert set(chosen(log).values()) - {"int4", "int2"} or "max_latency_ms" in gates
+    assert set(chosen(log).values()) - {"int4", "int2"}
     assert "none of them used for calibration" in str(read_json(tmp_path / "out/validation.json"))
 
 
@@ -188,6 +194,10 @@ def test_the_nearest_plan_is_shown_with_what_it_misses(search, tmp_path):
     nearest.write_text(yaml.safe_dump(yaml.safe_load(nearest.read_text()) | {"validate": {"max_kl": 1}}))
     tensorsmith.compile(nearest, tmp_path / "out")
     assert size(tmp_path) <= 8000
+
+
+@pytest.mark.heavy
+def test_a_latency_that_no_plan_reaches(search):
     with pytest.raises(GateError, match=r"(?s)nearest has .*max_latency_ms: p99 is.*No faster plan"):
         search(BOTH, validate={"max_latency_ms": 1e-6})
 

@@ -45,6 +45,14 @@ def test_each_goal_prefers_its_own_quantity():
     assert Problem("truest", sizes, times, errors, True, most_bytes=99).solve(0) == (2,)
 
 
+def test_a_table_is_kept_small_unless_a_larger_one_is_much_faster():
+    sizes, errors = [np.array([400, 100, 50.0])], [np.zeros(3)]
+    for slowness, plan in ((1.3, (2,)), (2, (1,))):
+        assert (
+            Problem("fastest", sizes, [np.array([3, 1, slowness])], errors, True, tables={0}).solve(1) == plan
+        )
+
+
 def test_a_second_limit_bends_the_goal():
     sizes, errors = [np.array([400, 100, 60.0])], [np.array([0, 0.01, 1])]
     times = [np.array([5, 1, 2.0])]

@@ -28,15 +28,19 @@ def compile_twice(recipe):
 
 
 @pytest.mark.parametrize(
-    ("family", "config"),
-    [("llama", {"tie_word_embeddings": True}), pytest.param("granitemoe", {}, marks=pytest.mark.heavy)],
+    ("family", "config", "data"),
+    [
+        ("llama", {"tie_word_embeddings": True}, {"calibration": "ids.npz"}),
+        pytest.param("granitemoe", {}, {}, marks=pytest.mark.heavy),
+    ],
 )
-def test_a_decoder_with_no_data_keeps_its_kl_on_new_text(tmp_path, family, config):
+def test_a_decoder_keeps_its_kl_on_new_text(tmp_path, family, config, data):
+    np.savez(tmp_path / "ids.npz", input_ids=np.random.default_rng(0).integers(3, VOCABULARY, (32, 64)))
     model = save_decoder(
         tmp_path / "model", family, num_hidden_layers=1, max_position_embeddings=64, **config
     )
     passes = SMALLEST | {"quantize_tables": "auto", "page_kv": {"dtype": "int8"}}
-    recipe = {"model": {"hf": "model"}, "passes": passes, "validate": {"max_kl": 0.01}}
+    recipe = {"model": {"hf": "model"}, "data": data, "passes": passes, "validate": {"max_kl": 0.01}}
     (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe))
     out, chosen = compile_twice(tmp_path / "recipe.yaml")
     assert {"int4", "int8"} <= set(chosen.values())
@@ -49,6 +53,7 @@ def test_a_decoder_with_no_data_keeps_its_kl_on_new_text(tmp_path, family, confi
     assert 0.002 < (exact.exp() * (exact - found)).sum(2).mean() < 0.012
 
 
+@pytest.mark.heavy
 def test_a_torch_model_with_an_adapter_and_joined_layers(tmp_path):
     init = """
         torch.manual_seed(0)
@@ -69,6 +74,7 @@ def test_a_torch_model_with_an_adapter_and_joined_layers(tmp_path):
         assert error(engine.run({"x": x}, adapters="a")["output"], expected) < 0.04
 
 
+@pytest.mark.heavy
 def test_convolutions(tmp_path):
     text = """net (float[batch, 3, 6, 6] x) => (float[batch, 7] y) {
         a = Conv(x, kernel) b = Relu(a) c = Flatten(b) y = MatMul(c, head)
@@ -86,7 +92,9 @@ def test_convolutions(tmp_path):
             "place_tables": {"access_log": "rows.npz"},
             "quantize_tables": {"default": "auto", "tables": {"films": "by_use"}},
         },
-        pytest.param({"split": {"tables": 2}, "quantize_tables": "auto"}, marks=pytest.mark.mpi),
+        pytest.param(
+            {"split": {"tables": 2}, "quantize_tables": "auto"}, marks=[pytest.mark.mpi, pytest.mark.heavy]
+        ),
     ],
 )
 def test_placed_and_split_tables(tmp_path, more):

@@ -78,6 +78,22 @@ def test_a_scan_leaves_the_cache_alone_and_a_drift_turns_it_over(executor):
     assert executor.stats()["tables"]["t"]["evictions"] > 100
 
 
+def test_every_id_is_counted_once_in_a_long_table_of_narrow_rows(tmp_path):
+    """Its bitmap outgrows the CPU's cache, and a round has room for more of its rows than of their misses."""
+    rows = (1 << 20) + 77
+    table, layout = (
+        np.arange(rows, dtype=np.float32)[:, None],
+        shuffled(rows, 90_000, pinned=70_000, cached=7000),
+    )
+    executor = open_model(one_table(table, layout), tmp_path)
+    ids = np.r_[layout.order[69_000:71_000], 0, rows - 1]
+    for _ in range(2):
+        np.testing.assert_array_equal(executor.run({"ids": ids})["y0"], table[ids])
+    counts = executor.stats()["tables"]["t"]
+    assert counts["pinned_hits"] == 2 * np.isin(ids, layout.order[:70_000]).sum()
+    assert (counts["hits"] + counts["misses"], counts["cache_hits"] > 950) == (2 * len(ids), True)
+
+
 def test_rows_come_from_the_disk_when_the_page_cache_has_lost_them(executor, path):
     with path.open("rb") as file:
         os.fsync(file.fileno())
