@@ -3,12 +3,14 @@ BIN := .venv/bin
 KERNELS := $(shell find runtime/kernels -name '*.cc' -o -name '*.h')
 PROJECT := pyproject.toml setup.py constraints.txt $(KERNELS)
 WEIGHTS := recipes/ranker/generated/weights.safetensors
+ROUTER := recipes/routed-ranker/generated/router.safetensors
+TRITON := .venv/triton/installed
 SANITIZED := build/sanitize/tensorsmith/runtime/kernels/_native.so
 INSTALL := $(BIN)/python -m pip install --quiet $(PIP_FLAGS) --constraint constraints.txt
 # Idle threads must not spin, since the other process needs their CPU.
 PYTEST := OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 tests/with-programs $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-all test-gpu test-triton lint sanitize programs clean
+.PHONY: demo test test-all test-gpu test-triton bench lint sanitize programs clean
 
 demo: .venv/demo-installed $(WEIGHTS)
 	$(BIN)/compile recipes/ranker/recipe.yaml --out build/ranker
@@ -27,8 +29,13 @@ test-gpu: .venv/dev-installed
 	$(BIN)/pytest -m gpu
 
 # The ranker, a decoder and more in the real Triton server, on loopback.
-test-triton: .venv/dev-installed .venv/triton/installed $(WEIGHTS)
+test-triton: .venv/dev-installed $(TRITON) $(WEIGHTS)
 	TEST_TRITON=1 tests/with-programs $(BIN)/pytest tests/serving/shipping
+
+# Every figure in the docs, or those that ONLY names. docs/benchmarks.md describes SST2 and WIKITEXT.
+bench: .venv/dev-installed $(ROUTER) $(if $(ONLY),$(if $(filter triton,$(ONLY)),$(TRITON)),$(TRITON))
+	NEEDS_WRK=1 tests/with-programs $(BIN)/python -m benchmarks $(ONLY) \
+		$(if $(SST2),--sst2 "$(SST2)") $(if $(WIKITEXT),--wikitext "$(WIKITEXT)")
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check
@@ -55,6 +62,9 @@ clean:
 $(WEIGHTS): recipes/ranker/train.py recipes/ranker/model.py | .venv/demo-installed
 	$(BIN)/python recipes/ranker/train.py
 
+$(ROUTER): $(wildcard recipes/routed-ranker/*.py) $(WEIGHTS)
+	$(BIN)/python recipes/routed-ranker/train.py
+
 .venv/demo-installed: $(PROJECT) | $(BIN)/python
 	$(INSTALL) --editable '.[demo]'
 	touch $@
@@ -63,7 +73,7 @@ $(WEIGHTS): recipes/ranker/train.py recipes/ranker/model.py | .venv/demo-install
 	$(INSTALL) --editable '.[dev]'
 	touch .venv/demo-installed $@
 
-.venv/triton/installed: tests/serving/shipping/install-triton | $(BIN)/python
+$(TRITON): tests/serving/shipping/install-triton | $(BIN)/python
 	$< $(PIP_FLAGS)
 	touch $@
 

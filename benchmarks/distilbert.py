@@ -100,18 +100,17 @@ def main() -> None:
     parser.add_argument(
         "sentences", type=Path, help="text<TAB>label with no header, such as SST-2's development split"
     )
+    parser.add_argument("--artifact", type=Path, help="without one, recipes/distilbert is compiled")
     parser.add_argument(
-        "--artifact", type=Path, action="append", help="without any, the recipes are compiled"
+        "--also", type=Path, action="append", default=[], help="another, which is shown first"
     )
     parser.add_argument(
         "--peers", type=Path, default=Path("build/peers"), help="holds the peers and their models"
     )
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
-    artifacts = options.artifact or [
-        tensorsmith.compile(RECIPES / f"{name}.yaml", f"build/benchmarks/distilbert-{name}")
-        for name in ("auto", "recipe")
-    ]
+    shipped = options.artifact or tensorsmith.compile(RECIPES / "recipe.yaml", "build/benchmarks/distilbert")
+    artifacts = [*options.also, shipped]
     peers = Peers(options.peers, MODEL, read_sentences(RECIPES / "sentences.tsv")[0])
     with ExitStack() as stack:
         contenders = {f"tensorsmith, {path.name}": ours(path, stack) for path in artifacts}

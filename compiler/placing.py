@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
@@ -12,15 +13,18 @@ from tensorsmith.compiler.data.access_log import AccessLog, Part, WindowLog, ope
 from tensorsmith.compiler.data.loading import reading
 from tensorsmith.compiler.export.source import Source
 from tensorsmith.compiler.recipe import Recipe, RecipeFile
+from tensorsmith.compiler.stages import choose_passes
 from tensorsmith.dialect.table_formats import ROW_FORMATS, row_bytes
 from tensorsmith.dialect.table_order import tags_in_runs
 from tensorsmith.errors import DataError
 from tensorsmith.graph.builder import tensor_of
 from tensorsmith.graph.checking import prune
 from tensorsmith.graph.files import weight_bytes
+from tensorsmith.passes import split as splits
 from tensorsmith.passes.place_tables import Ask, PlacementLog, Use, place_tables
 from tensorsmith.passes.place_tables.counting import BatchError, UseCounter, readers
 from tensorsmith.passes.place_tables.placing import check_placing, nothing_to_place
+from tensorsmith.passes.quantize_tables import QuantizeTables
 from tensorsmith.passes.split import Split
 from tensorsmith.progress import Progress
 from tensorsmith.runtime.tables.timing import time_layouts
@@ -51,18 +55,64 @@ def read_log(
     file: RecipeFile, model: ir.Model, source: Source, signature: Signature, progress: Progress
 ) -> Logged:
     """Also refuses now what can be told of the placement, before the source runs and weights are encoded."""
-    passes = file.recipe.passes
+    recipe, passes = file.recipe, file.recipe.passes
     if passes.place_tables is None:
         return Logged()
-    if not readers(model.graph) and not (file.recipe.adapters and file.recipe.adapters.router):
+    if not readers(model.graph) and not (recipe.adapters and recipe.adapters.router):
         raise nothing_to_place()
-    if not (passes.quantize_tables or passes.split or file.recipe.adapters):
+    final = not (passes.quantize_tables or passes.split or recipe.adapters)
+    if final:
         # The minimum needs no map, and so no log.
-        check_placing(model, _ask(file.recipe, Logged()))
-    if passes.place_tables.access_log is None:
-        return Logged()
+        check_placing([[model]], _ask(recipe, Logged()))
+    name, logged = passes.place_tables.access_log, Logged()
+    if name is not None:
+        logged = _count(file, file.resolve(name), model, source, signature, progress)
+    memory = passes.place_tables.memory
+    if memory and not final and _foreseeable(recipe, source, logged) and memory < _ample(model, logged):
+        with progress.stage("Check place_tables.memory"):
+            check_placing(_rehearse(recipe, model, signature, logged), _ask(recipe, logged))
+    return logged
 
-    path = file.resolve(passes.place_tables.access_log)
+
+def _foreseeable(recipe: Recipe, source: Source, logged: Logged) -> bool:
+    """Whether each process's tables follow from `quantize_tables`, `split.tables` and the log alone."""
+    if recipe.adapters or "quantize_tables" in recipe.passes.searched:
+        return False
+    if (asked := recipe.passes.split) is None:
+        return True
+    balanced_by_data = not logged.use and (recipe.data.calibration or recipe.data.validation)
+    return not (asked.tensor or asked.expert or asked.pipeline or source.decoder or balanced_by_data)
+
+
+def _ample(model: ir.Model, logged: Logged) -> int:
+    """More than the minimum of any precision or split. A rehearsal reads every table, so a sound budget skips it."""
+    total = 0
+    for lookup, *_ in readers(model.graph).values():
+        seen = len(logged.use[lookup.name].rows) if lookup.name in logged.use else 0
+        # Buffers, a shard of the cache, the keys, and the map of a `by_use` table.
+        total += (32 << 10) + 64 * lookup.dim + (lookup.rows * lookup.dim >> 17) + lookup.rows // 4 + 8 * seen
+    return total
+
+
+def _rehearse(recipe: Recipe, model: ir.Model, signature: Signature, logged: Logged) -> list[list[ir.Model]]:
+    """The graphs of each process, with tables of their final sizes. These are lazy, so none is encoded."""
+    for each in choose_passes(recipe, logged.use)[1]:
+        if isinstance(each, QuantizeTables):
+            model = each(model).model
+    if recipe.passes.split is None:
+        return [[model]]
+    ask = splits.Ask(tables=recipe.passes.split.tables or 1)
+    return _by_rank(splits.split(model, ask, signature=signature, decoder=None, use=logged.use))
+
+
+def _by_rank(split: Split) -> list[list[ir.Model]]:
+    ranks = range(len(split.record.ranks))
+    return [[split.shards[n] for n in split.record.shards_of(rank).values()] for rank in ranks]
+
+
+def _count(
+    file: RecipeFile, path: Path, model: ir.Model, source: Source, signature: Signature, progress: Progress
+) -> Logged:
     counter = UseCounter(model, signature.batch_name(), one_sample=source.decoder is not None)
     with reading(path), progress.stage("Read the access log", 1) as advance:
         log: AccessLog
@@ -110,8 +160,7 @@ def place(
     if recipe.passes.place_tables is None:
         return model, None
     if split:
-        ranks = range(len(split.record.ranks))
-        processes = [[split.shards[n] for n in split.record.shards_of(rank).values()] for rank in ranks]
+        processes = _by_rank(split)
     else:
         model = model.clone()
         prune(model)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import tempfile
 import time
 from collections.abc import Iterator
@@ -64,3 +65,9 @@ def compile_recipe(model: str, cache: str | None = None) -> Path:
     out = Path("build/benchmarks") / (Path(model).resolve().name + (f"-{cache}-cache" if cache else ""))
     with tempfile.TemporaryDirectory() as folder:
         return tensorsmith.compile(write_recipe(Path(folder), model, cache), out)
+
+
+def artifacts(options: argparse.Namespace) -> dict[str, Path]:
+    """By name: that of `--artifact` or the shipped recipe, and then those of `--also`."""
+    first = options.artifact or compile_recipe(options.model)
+    return {NAME: first} | {f"{NAME}, {path.name}": path for path in options.also}

@@ -17,22 +17,19 @@ GENAI = "genai int4"
 
 
 def main() -> None:
-    parser = parser_for(__doc__)
+    parser = parser_for(__doc__, also=True)
     parser.add_argument(
         "--text", type=Path, required=True, help="such as WikiText-2; its second half is read"
     )
-    parser.add_argument(
-        "--int8-cache-artifact", type=Path, help="the same weights with `page_kv: {dtype: int8}`"
-    )
+    parser.add_argument("--int8-cache", action="store_true", help="also compile the recipe with such a cache")
     parser.add_argument("--windows", type=int, default=8)
     parser.add_argument("--tokens", type=int, default=512, help="in a window")
     options = parser.parse_args()
     windows = cut_windows(options.model, options.text, options.windows, options.tokens)
     peers = Peers(options.peers, options.model)
-    artifacts = {
-        ours.NAME: options.artifact or ours.compile_recipe(options.model),
-        INT8_CACHE: options.int8_cache_artifact or ours.compile_recipe(options.model, cache="int8"),
-    }
+    artifacts = ours.artifacts(options)
+    if options.int8_cache:
+        artifacts[INT8_CACHE] = ours.compile_recipe(options.model, cache="int8")
     # Graph and weights: nobody's tokenizer is counted.
     sizes = {name: folder_bytes(artifact / "cpu") for name, artifact in artifacts.items()}
     sizes[GENAI] = sum(file.stat().st_size for file in peers.genai_folder(pruned=False).glob("model.onnx*"))
@@ -58,7 +55,8 @@ def main() -> None:
     ]
     print_table(["Engine", "KL", "Times genai's", "Top-1 agreement", "Perplexity", "MB"], table)
     print(f"{options.windows} windows of {options.tokens} tokens")
-    print(f"The int8 cache adds {found[INT8_CACHE].kl - found[ours.NAME].kl:.4f} KL")
+    if options.int8_cache:
+        print(f"The int8 cache adds {found[INT8_CACHE].kl - found[ours.NAME].kl:.4f} KL")
     print(f"The whole artifact is {folder_bytes(artifacts[ours.NAME]) / 1e6:.1f} MB")
 
 

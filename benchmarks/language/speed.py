@@ -32,14 +32,15 @@ def turn(contender: Contender, prompts: Prompts) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = parser_for(__doc__)
+    parser = parser_for(__doc__, also=True)
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
     peers = Peers(options.peers, options.model)
+    artifacts = ours.artifacts(options)
     with ExitStack() as stack:
         enter = stack.enter_context
-        contenders: dict[str, Contender] = {
-            ours.NAME: enter(ours.start(options.artifact or ours.compile_recipe(options.model))),
+        contenders: dict[str, Contender] = {name: enter(ours.start(path)) for name, path in artifacts.items()}
+        contenders |= {
             "genai int4": enter(peers.genai(pruned=False)),
             "genai int4, prune_lm_head": enter(peers.genai(pruned=True)),
         }
@@ -50,13 +51,11 @@ def main() -> None:
 
     table = []
     for name, rounds in results.items():
-        row = [name]
         for figure in FIGURES:
-            rates, our_rates = ([each[figure] for each in side] for side in (rounds, results[ours.NAME]))
-            row += [f"{statistics.median(rates):.0f}", "" if name == ours.NAME else ratio(our_rates, rates)]
-        table.append(row)
-    titles = [title for figure in FIGURES for title in (f"{figure}, tokens/s", "Our lead")]
-    print_table(["Engine", *titles], table)
+            rates = [each[figure] for each in rounds]
+            leads = [ratio([each[figure] for each in results[own]], rates) for own in artifacts]
+            table.append([name, figure, f"{statistics.median(rates):.0f}", *leads])
+    print_table(["Engine", "Work", "Tokens/s", *(f"Lead of {name}" for name in artifacts)], table)
 
 
 if __name__ == "__main__":

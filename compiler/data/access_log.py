@@ -90,6 +90,9 @@ class _Arrays(AccessLog):
 
     def parts(self) -> Iterator[Part]:
         for file, start, end in zip(self.files, self._edges[:-1], self._edges[1:], strict=True):
+            if not self._needed:
+                self.count += _rows_by_headers(file, self._signature)
+                continue
             batch, signature = self._read(file)
             rows = signature.count_rows(batch)
             self.count += rows
@@ -140,6 +143,15 @@ def _check_names(file: Path, known: Sequence[str], required: Sequence[str]) -> i
             f"come from: {', '.join(required)}"
         )
     return sum(int(np.prod(headers[name].shape)) for name in required)
+
+
+def _rows_by_headers(file: Path, signature: Signature) -> int:
+    headers = read_headers(file)
+    for spec in signature.inputs:
+        if spec.name in headers and spec.batch_axis is not None:
+            for size in headers[spec.name].shape[spec.batch_axis :][:1]:
+                return max(0, int(size) - spec.last_offset)
+    return int(any(spec.name in headers for spec in signature.inputs))
 
 
 def _check_ids(file: Path, spec: TensorSpec, batch: Batch, signature: Signature) -> None:

@@ -29,6 +29,10 @@ TIED = (
     "a layer reads all of it too, so it stays in memory with that layer, outside the budget. Name it under "
     "`quantize_tables.tables` for a copy of its own"
 )
+NONE_PINNED = (
+    "only pinned rows are cut into strips, and no wide row is pinned. Give `access_log`, or more `memory`"
+)
+NEVER_READ = "the access log never looks it up, or only for padding"
 
 
 @dataclass(frozen=True)
@@ -66,9 +70,9 @@ def place_tables(processes: Sequence[Sequence[ir.Model]], ask: Ask) -> Placement
     return log
 
 
-def check_placing(model: ir.Model, ask: Ask) -> None:
-    """Raises what `place_tables` would, for a model whose tables are final."""
-    _survey([[model]], ask, PlacementLog(NAME))
+def check_placing(processes: Sequence[Sequence[ir.Model]], ask: Ask) -> None:
+    """Raises what `place_tables` would, for graphs whose tables have their final formats and rows."""
+    _survey(processes, ask, PlacementLog(NAME))
 
 
 def nothing_to_place(reasons: str = "") -> RecipeError:
@@ -111,6 +115,8 @@ def _find(model: ir.Model, ask: Ask, log: PlacementLog) -> list[Table]:
             log.decline("ordered table", lookup.name, reason)
             if ask.memory is None:
                 continue
+        if use is not None and not use.lookups:
+            log.decline("ordered table", lookup.name, NEVER_READ)
         use = use and use.within(lookup.first_row, lookup.held_rows)
         table = Table(lookup, use, use.lookups if use else load * lookup.held_rows / lookup.rows)
         table.interleaved = ask.layout == "interleaved" and bool(table.wide_formats)
@@ -128,6 +134,10 @@ def _place(
 ) -> Placement:
     lookup, holding = table.lookup, option.holding
     order, by = order_rows(table, holding, rounds)
+    sections = table.geometry(holding).sections
+    if table.interleaved and not any(each.interleaved and each.pinned for each in sections):
+        log.decline("interleaved table", lookup.name, NONE_PINNED)
+        table.interleaved = False
     layout = Layout(order, holding.pinned, holding.cached, table.interleaved)
     lookup.table.const_value = PlacedTensor(tensor_of(lookup.table), layout)
 

@@ -93,8 +93,11 @@ class Traffic:
         self._parts.shadow.compare(course.outputs, canary, repeat, tolerance)
         return course
 
-    async def _on_breaker(self, release: Release, call: Call) -> Course:
+    def _on_breaker(self, release: Release, call: Call) -> Awaitable[Course]:
         """For an artifact that has no fallback."""
+        return self._on_trial(release, call) if self._config.circuit_breaker else self._on(release, call)
+
+    async def _on_trial(self, release: Release, call: Call) -> Course:
         with self._parts.breakers.of_artifact(release).trial() as trial:
             if not trial.allowed:
                 raise Shed(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import hashlib
-import math
 import zlib
 
 import numpy as np
@@ -39,27 +38,36 @@ class Results:
             if (outputs := await self._follow(key, course.call.deadline)) is None:
                 return await self.run(course, worker, request, patience - 1)
             return self._found(course, outputs, "shared")
-        followers = self._flights[key] = []
-        shared = None
+        self._flights[key] = []
+        hit = fresh = None
         try:
             try:
                 outcome, stored = "miss", await self._store.get(key, self._ttl, course.call.deadline)
             except StoreDownError:
                 outcome, stored = "down", None
-            if stored and (shared := unpack(key, stored)) is not None:
-                return self._found(course, shared, "hit")
+            if stored and (hit := unpack(key, stored)) is not None:
+                return self._found(course, hit, "hit")
             outputs = await self._compute(course, worker, request, outcome)
             # Otherwise an adapter was replaced meanwhile, and either version may have answered.
             if worker.changes == changes:
-                shared = outputs
-                if is_finite(outputs) and (packed := pack(key, outputs)):
-                    self._store.leave(key, packed, self._ttl)
+                fresh = outputs
             return outputs
         finally:
-            del self._flights[key]
-            for follower in followers:
-                if not follower.done():
-                    follower.set_result(shared)
+            if fresh is None:
+                self._land(key, hit)
+            else:
+                # The reply goes out first.
+                asyncio.get_running_loop().call_soon(self._keep, key, fresh)
+
+    def _keep(self, key: str, outputs: Batch) -> None:
+        self._land(key, outputs)
+        if is_finite(outputs) and (packed := pack(key, outputs)):
+            self._store.leave(key, packed, self._ttl)
+
+    def _land(self, key: str, outputs: Batch | None) -> None:
+        for follower in self._flights.pop(key):
+            if not follower.done():
+                follower.set_result(outputs)
 
     async def _follow(self, key: str, deadline: float) -> Batch | None:
         """None if that run failed or its client left, neither of which is this request's fate."""
@@ -118,7 +126,7 @@ def unpack(key: str, packed: bytes) -> Batch | None:
         return None
     at, outputs = body.index(b"\n") + 1, {}
     for name, dtype, shape in orjson.loads(body[:at]):
-        outputs[name] = np.frombuffer(body, dtype, math.prod(shape), at).reshape(shape)
+        outputs[name] = np.ndarray(shape, dtype, body, at)
         at += outputs[name].nbytes
     return outputs
 

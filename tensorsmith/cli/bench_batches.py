@@ -49,11 +49,15 @@ def data_batches(
     if others := len(found) - len(files):
         note(f"Files of another kind in {path} are not used: {others:,}")
     signature, last = manifest.signature, dict[Path, Batch]()
+    empty: set[Path] = set()
     for file in files if once else itertools.cycle(files):
         last = {file: last.get(file) or read_batch(file, manifest)}
         if not (count := signature.count_rows(batch := last[file])):
-            raise DataError(f"{file} has no rows. Remove it")
-        if rows is None or count <= rows or not signature.independent_rows:
+            # A log may have a quiet hour.
+            empty.add(file)
+            if len(empty) == len(files):
+                raise DataError(f"{path} has no rows. Give data with at least one")
+        elif rows is None or count <= rows or not signature.independent_rows:
             yield batch
         else:
             for start in range(0, count, rows):

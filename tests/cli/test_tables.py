@@ -37,7 +37,7 @@ def test_bench_draws_new_ids_for_every_run(command, tiered, monkeypatch):
 
 def test_bench_runs_real_data_once(command, tiered, tmp_path):
     (tmp_path / "log").mkdir()
-    for number, rows in enumerate((100, 45)):
+    for number, rows in enumerate((100, 45, 0)):
         np.savez(tmp_path / f"log/{number}.npz", **skewed_batch(rows, seed=5 + number))
     found = bench(command, tiered, "--data", "log", "--axis", "batch=10", "--seconds", 60)
     films = found["tables"]["films"]
@@ -47,6 +47,7 @@ def test_bench_runs_real_data_once(command, tiered, tmp_path):
     replayed = bench(command, tiered, "--input", "log/1.npz", "--seconds", 0)
     assert "replayed" in replayed["notes"][0]
 
+    assert "has no rows" in command("bench", tiered, "--data", "log/2.npz", status=2).err
     np.savez(tmp_path / "log/2.npz", **skewed_batch(3) | {"user": np.array([0, -1, 0])})
     for arguments, words in (
         (["log", "--seconds", 60], "2.npz"),

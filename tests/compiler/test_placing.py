@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import tensorsmith
 from tensorsmith import RecipeError
-from tensorsmith.compiler import out_of_core
+from tensorsmith.compiler import out_of_core, pipeline, placing
 from tensorsmith.compiler.data import access_log
 from tensorsmith.compiler.data.access_log import open_log
 from tensorsmith.compiler.data.log_sample import sample_log
@@ -56,11 +56,11 @@ def folder(tmp_path):
     return tmp_path
 
 
-def write(folder, passes=None, targets=("cpu",), **placing):
+def write(folder, passes=None, targets=("cpu",), **keys):
     recipe = {
         "model": {"onnx": "model.onnx"},
         "axes": {"batch": {"opt": 2, "max": 4}, "n": {"opt": 3, "max": 5}},
-        "passes": {"place_tables": placing} | (passes or {}),
+        "passes": {"place_tables": keys} | (passes or {}),
         "targets": list(targets),
     }
     (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))
@@ -110,14 +110,36 @@ def test_the_log_feeds_the_id_and_how_it_is_cut_does_not_change_its_counts(folde
 
 @pytest.mark.parametrize("passes", [{}, BY_USE])
 def test_the_minimum_that_a_refusal_names_compiles(folder, passes):
-    placing = {"access_log": "log"} if passes else {}
+    keys = {"access_log": "log"} if passes else {}
     with pytest.raises(RecipeError, match=r"recipe.yaml:\d+: .*the minimum is") as raised:
-        build(folder, passes, memory="1 KiB", **placing)
+        build(folder, passes, memory="1 KiB", **keys)
     least = int(re.search(r"minimum is (\d+) bytes", str(raised.value))[1])
-    assert build(folder, passes, memory=least, **placing)["passes"][-1]["resident_bytes"] == least
+    assert build(folder, passes, memory=least, **keys)["passes"][-1]["resident_bytes"] == least
     with tensorsmith.load(folder / "artifact") as engine:
         check_answers(engine, traffic(9), 2 if passes else 1e-5)
         assert engine.stats()["tables"]["items"]["misses"] > 100
+
+
+@pytest.mark.parametrize("passes", [BY_USE, {"quantize_tables": {"default": "int4"}, "split": {"tables": 2}}])
+def test_a_small_budget_is_refused_before_tables_are_encoded(folder, monkeypatch, passes):
+    monkeypatch.setattr(pipeline, "check_tools", lambda recipe: None)
+
+    def refusal():
+        titles = []
+
+        class Stages(Progress):
+            def stage(self, title, total=None):
+                titles.append(title)
+                return super().stage(title, total)
+
+        with pytest.raises(RecipeError, match="the minimum is") as raised:
+            compile_recipe(write(folder, passes, access_log="log", memory=1000), folder / "out", Stages())
+        return str(raised.value), "Encode the tables" in titles
+
+    message, encoded = refusal()
+    assert not encoded
+    monkeypatch.setattr(placing, "_foreseeable", lambda *_: False)
+    assert refusal() == (message, True)
 
 
 def test_without_validation_data_the_gates_see_the_logs_ids(folder):
@@ -232,6 +254,14 @@ def test_a_flat_id_is_named_by_its_bag(tmp_path):
         list(open_log(tmp_path / "log.npz", signature, Preprocessing(), ["ids"], []).parts())
 
 
+def test_rows_are_counted_where_no_ids_come_from_the_log(tmp_path):
+    signature = Signature((TensorSpec("x", "float32", ("batch", 5), 0),), (), {}, True)
+    for rows in (9, 0):
+        np.savez(tmp_path / f"{rows}.npz", x=np.zeros((rows, 5)))
+    log = open_log(tmp_path, signature, Preprocessing(), [], [])
+    assert (list(log.parts()), log.count) == ([], 9)
+
+
 def test_every_text_of_an_encoders_log_is_streamed(tmp_path):
     spec = TensorSpec("input_ids", "int64", ("batch", 1), 0)
     (tmp_path / "log.csv").write_text("text;label\n" + "".join(f"number {n};x\n" for n in range(3000)))
@@ -277,8 +307,8 @@ def test_a_split_is_balanced_by_the_log_and_each_rank_is_bounded(folder):
 def test_a_decoder_is_placed_by_its_windows(compiled_decoder, tmp_path):
     _, artifact = compiled_decoder
     np.savez(tmp_path / "log.npz", input_ids=np.random.default_rng(0).zipf(1.5, (30, 40)) % 50)
-    placing = {"access_log": "log.npz", "memory": "64KiB"}
-    recipe = {"model": {"hf": str(artifact.parent / "model")}, "passes": {"place_tables": placing}}
+    keys = {"access_log": "log.npz", "memory": "64KiB"}
+    recipe = {"model": {"hf": str(artifact.parent / "model")}, "passes": {"place_tables": keys}}
     (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe))
     placed = tensorsmith.compile(tmp_path / "recipe.yaml", tmp_path / "artifact")
     assert json.loads((placed / "manifest.json").read_text())["passes"][-1]["tables"][0]["lookups"] == 1200

@@ -183,3 +183,16 @@ def test_interleaving_is_for_wide_rows_and_a_clear_gain(layout, seconds, interle
     assert timed == [("fp32", 80, 2000, 500, 0)] * (layout == "auto")
     assert any(f"{seconds * 1000:.0f} ms interleaved" in note for note in log.notes) == (layout == "auto")
     assert [each.where for each in log.declined] == ["narrow"] * (layout == "interleaved")
+
+
+def test_a_table_that_the_log_never_reads_says_so():
+    model = tables({"read": (999, 7), "unread": (999, 7)})
+    use = logged(model, read=skewed(999, 4), unread=np.zeros((500, 0), np.int64))
+    (declined,) = place_tables([[model]], Ask(use=use)).declined
+    assert declined.where == "unread" and "never looks it up" in declined.reason
+
+
+def test_a_table_with_no_pinned_row_is_not_said_to_be_interleaved():
+    log = place_tables([[tables({"wide": (999, 80)})]], Ask(100_000, "interleaved"))
+    assert (log.tables[0].layout, dict(log.applied)) == ("rows", {"tiered tables": 1})
+    assert "only pinned rows" in log.declined[0].reason

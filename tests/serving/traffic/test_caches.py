@@ -7,7 +7,7 @@ import pytest
 
 import tensorsmith
 from tensorsmith.artifact.manifest import read_manifest
-from tensorsmith.errors import RecipeError
+from tensorsmith.errors import InputError, RecipeError
 from tensorsmith.serving import watching
 from tensorsmith.serving.calls import Call
 from tensorsmith.serving.inference.reading import Reader
@@ -110,6 +110,48 @@ def test_a_repeated_body_gets_a_call_and_a_deadline_of_its_own(tower):
     assert read(b'{"inputs": []}', None, 100.0, 130.0)[0] == Call({}, 130.0)
 
 
+def test_a_body_is_parsed_once_whatever_its_id(tower):
+    reader, parsed = Reader(read_manifest(tower)), []
+    read = remembering(lambda *given: parsed.append(1) or reader.read(*given))
+    entry = {"name": "user", "datatype": "INT64", "shape": [2], "parameters": {"binary_data_size": 16}}
+    inputs, tail = b'"inputs": [%b]' % json.dumps(entry).encode() + b" " * 600, b'"id":"12345678" '
+
+    def outcome(read, text):
+        try:
+            call = read(text + tail, b"%d" % len(text), 0.0, 9.0)[0]
+        except InputError as error:
+            return str(error)
+        return call.id, call.user, call.inputs["user"].tobytes()
+
+    for form in (b'{"id":"%b",' + inputs + b"}", b"{" + inputs + b',"id": "%b"}'):
+        for id in ("a", "", "x" * 256):
+            assert outcome(read, form % id.encode()) == (id, None, tail)
+    assert len(parsed) == 2
+    for odd in (
+        b'"id":"a","id":"b"',
+        b'"id":"a","\\u0069d":null',
+        b'"id":"a\\"b"',
+        '"id":"é"'.encode(),
+        b'"id":"%b"' % (b"x" * 257),
+        b'"id":"a",,',
+        b'"parameters":{"id":"a"},"parameters":{"user":"id"}',
+        b'"parameters":{"user":{"id":"a"}}',
+        b'"parameters":{}',
+    ):
+        for text in (b"{%b,%b}" % (odd, inputs), b"{%b,%b}" % (inputs, odd)):
+            assert outcome(read, text) == outcome(reader.read, text)
+
+
+def test_a_broken_adapter_without_a_router_falls_back_to_the_base_model(tower, tmp_path, caplog):
+    save_head(tmp_path / "overflowing", 2, scale=1e25)
+    with serve(tower, {"circuit_breaker": True}) as client:
+        on_loop(client, client.service.releases.load_adapter("head", tmp_path / "overflowing"))
+        told = ask(client, BATCH, adapter="head")
+    np.testing.assert_allclose(told.logits, tower_logits(BATCH), atol=1e-5)
+    assert told.notes == {"fallback": "adapter", "adapter": ""}
+    assert "adapter failed" in caplog.messages
+
+
 def test_identical_requests_in_flight_are_computed_once_even_if_the_first_leaves(cached):
     async def crowd(batch, leaving):
         tasks = [
@@ -193,6 +235,9 @@ def test_servers_share_a_store_whose_failure_costs_only_hits(tower, cold):
         ("cache:\n  results: true\n  timeout: 5ms", ":3: cache.timeout is for a store"),
         ("cache: {url: 'redis://127.0.0.1:1'}\nexploration: {memory: 1MiB}", ":2: .*maxmemory"),
         ("circuit_breaker: {min_requests: 100}", "above the window of 20"),
+        ("canary: {artifact: x, percent: 1, tolerance: 0.1}", "tolerance is for a shadow"),
+        ("exploration: {bandit: false, seed: 1}", "seed is for the bandit"),
+        ("cache: {results: {memory: 256}}", "results.memory is 256 bytes"),
         ("exploration: {heads: [nobody]}", "no adapter 'nobody'"),
     ],
 )

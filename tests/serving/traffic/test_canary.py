@@ -7,10 +7,11 @@ import tensorsmith
 from tensorsmith.errors import RecipeError
 from tensorsmith.serving import watching
 from tensorsmith.serving.traffic.canary import bucket
+from tensorsmith.serving.traffic.stores import LocalStore, StoreDownError
 from tests.onnx_files import parse
 from tests.servers import serve, until
 from tests.towers import GRAPH, read_json, tower_batch, tower_logits, tower_weights, write_recipe, write_tower
-from tests.traffic import MODEL, ask, send
+from tests.traffic import MODEL, ask, send, without
 
 BATCH = tower_batch(3) | {"user": np.array([0, 1, 2])}
 NEXT = tower_weights(1) | {"users": tower_weights(1)["users"][:40]}
@@ -104,6 +105,30 @@ def test_a_broken_canary_falls_back_and_clients_mistakes_do_not_trip_it(artifact
         client.service.releases.stable.engine.close()
         statuses = [send(client, BATCH).status for _ in range(12)]
         assert statuses == sorted(statuses) and (statuses[0], statuses[-1]) == (500, 503)
+
+
+def test_a_failing_store_is_not_the_canarys_fault_and_nan_is(artifact, canary, monkeypatch, caplog):
+    config = {
+        "canary": {"artifact": canary, "percent": 100},
+        "circuit_breaker": {"recovery_timeout": "1h", "min_requests": 1},
+        "cache": {"features": True},
+    }
+    get, troubles = LocalStore.get, [StoreDownError()]
+
+    def flaky(*arguments):
+        if troubles:
+            raise troubles.pop()
+        return get(*arguments)
+
+    with serve(artifact, config) as client:
+        client.post(f"{MODEL}/features", {"user": 1, "inputs": {"history": [3]}})
+        monkeypatch.setattr(LocalStore, "get", flaky)
+        assert ask(client, without(BATCH, "history"), user=1).notes["fallback"] == "canary"
+        assert client.metric(OPEN) == 0
+        caplog.clear()
+        client.service.releases.canary.engine.run = lambda *_: {"logits": np.full((3, 3), np.nan, np.float32)}
+        assert not on_canary(client, canary, [1])
+        assert client.metric(OPEN) == 1 and "canary failed" in caplog.messages
 
 
 def test_each_artifact_has_a_reward_rate(artifact, canary):

@@ -3,7 +3,7 @@ from collections import Counter
 
 import numpy as np
 
-from tests.servers import serve
+from tests.servers import serve, until
 from tests.towers import tower_batch, tower_logits
 from tests.traffic import HEADS, MODEL, ask, on_loop, save_head, send, without
 
@@ -36,7 +36,7 @@ def test_a_missing_feature_takes_the_fallback_head(routed_tower, tmp_path):
         np.testing.assert_allclose(ask(client, BATCH, adapter="").logits, tower_logits(BATCH), atol=1e-5)
 
 
-def test_only_the_rows_of_a_broken_head_fall_back(routed_tower, tmp_path):
+def test_only_the_rows_of_a_broken_head_fall_back(routed_tower, tmp_path, caplog):
     artifact, weights = routed_tower
     save_head(tmp_path / "overflowing", 2, scale=1e25)
     with serve(
@@ -47,6 +47,7 @@ def test_only_the_rows_of_a_broken_head_fall_back(routed_tower, tmp_path):
         for _ in range(6):
             check(told := ask(client, BATCH), BATCH, weights, np.where(ROUTES == 1, 2, ROUTES))
             assert told.notes["fallback"] == "adapter"
+        assert {each.fields["adapter"] for each in caplog.records if each.msg == "adapter failed"} == {"b"}
         assert (
             client.metric("tensorsmith_breaker_open", adapter="b")
             == client.metric("tensorsmith_breaker_open")
@@ -60,6 +61,29 @@ def test_only_the_rows_of_a_broken_head_fall_back(routed_tower, tmp_path):
         check(ask(client, BATCH), BATCH, weights, ROUTES)
         assert client.metric("tensorsmith_breaker_open") == 0
         assert send(client, BATCH, adapter="nobody").status == 400
+
+
+def test_a_head_that_fails_while_it_is_explored_is_logged(routed_tower, tmp_path, caplog):
+    artifact, weights = routed_tower
+    save_head(tmp_path / "overflowing", 2, scale=1e25)
+    with serve(artifact, {"exploration": {"heads": "b"}}) as client:
+        on_loop(client, client.service.releases.load_adapter("b", tmp_path / "overflowing"))
+        check(ask(client, FOR_A), FOR_A, weights, [0])
+    assert [each.fields["adapter"] for each in caplog.records if each.msg == "adapter failed"] == ["b"]
+
+
+def test_a_shadow_answers_a_cold_user_with_its_own_fallback_head(routed_tower, tmp_path):
+    artifact, _ = routed_tower
+    (tmp_path / "cold.json").write_text(json.dumps({"history": [3, 4]}))
+    config = {
+        "cache": {"cold_start": tmp_path / "cold.json"},
+        "canary": {"artifact": artifact, "shadow": True},
+    }
+    with serve(artifact, config) as client:
+        for outcome, fallback in (("same", "spare"), ("different", "a")):
+            client.service.releases.canary.fallback = fallback
+            ask(client, without(BATCH, "history"))
+            until(lambda: client.metric("tensorsmith_shadow_requests_total", outcome=outcome) == 1, 5)  # noqa: B023
 
 
 def test_a_new_head_wins_its_segment_and_leaves_the_cache_true(routed_tower, tmp_path):

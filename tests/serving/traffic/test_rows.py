@@ -1,13 +1,31 @@
+import asyncio
 import json
 from contextlib import suppress
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 from tensorsmith.errors import DataError, InputError
+from tensorsmith.serving.calls import Call
+from tensorsmith.serving.metrics import Metrics
 from tensorsmith.serving.traffic.cold_start import ColdFile
+from tensorsmith.serving.traffic.course import Course
+from tensorsmith.serving.traffic.features import Features
+from tensorsmith.serving.traffic.lookups import OUTCOMES, Lookups
 from tensorsmith.serving.traffic.rows import Rows
-from tensorsmith.signature import Signature, TensorSpec
+from tensorsmith.serving.traffic.stores import LocalStore
+from tensorsmith.signature import Axis, Signature, TensorSpec
+
+WEIGHTED = Signature(
+    (
+        TensorSpec("age", "int64", ("batch",), 0),
+        TensorSpec("history", "int64", ("batch", "items"), 0),
+        TensorSpec("stars", "int64", ("batch", "items"), 0),
+    ),
+    (),
+    {"batch": Axis(2, 2, 9, lowest=2), "items": Axis(1, 2, 3, highest=3)},
+)
 
 
 def rows_of(**offsets):
@@ -58,6 +76,29 @@ def test_a_feature_is_repeated_for_every_row(kind, cuts):
 def test_a_bad_feature_is_named(written, cause):
     with pytest.raises(InputError, match=cause):
         rows_of().read(written)
+
+
+def test_features_that_no_request_could_use_are_refused(tmp_path):
+    rows = Rows(WEIGHTED)
+    with pytest.raises(InputError, match="items is 2 as in input 'history'"):
+        rows.read({"history": [1, 2], "stars": [5]})
+    with pytest.raises(InputError, match="items = 4. Expected at most 3"):
+        rows.read({"history": [1, 2, 3, 4]})
+    entries = {(None, None): {"history": [0], "stars": [3]}, ("feed", None): {"history": [1, 2]}}
+    with pytest.raises(DataError, match="scene 'feed'.*items is 2"):
+        ColdFile(tmp_path, entries).for_model(rows, None)
+
+
+@pytest.mark.parametrize(("history", "used", "cold"), [([7], [7], "stars"), ([7, 8], [0], "history,stars")])
+def test_a_feature_gives_way_if_its_cold_partner_has_another_length(tmp_path, history, used, cold):
+    file, metrics = ColdFile(tmp_path, {(None, None): {"age": 1, "history": [0], "stars": [3]}}), Metrics()
+    features = Features("m", LocalStore(1 << 20), 60, file, Lookups(OUTCOMES, metrics), metrics)
+    release = Mock(manifest=Mock(signature=WEIGHTED), feature_version=None)
+    course = Course(call := Call({}, 0, user="ann"), release, {}, None)
+    asyncio.run(features.write(release, call, {"age": 30, "history": history}, None))
+    asyncio.run(features.fill(course))
+    filled = {name: array.tolist() for name, array in course.inputs.items()}
+    assert (filled, course.notes["cold_start"]) == ({"age": [30], "history": [used], "stars": [[3]]}, cold)
 
 
 def test_the_most_specific_cold_start_entry_wins(tmp_path):
