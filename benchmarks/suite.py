@@ -68,7 +68,7 @@ STEPS = (
     Step("serving", "serving.ranker --seconds 1"),
     Step("overload", "serving.overload"),
     Step("replacing", "serving.replacing --seconds 5"),
-    Step("streams", f"serving.streams {SMOLLM2}", ("compiling",)),
+    Step("streams", f"serving.streams {SMOLLM2} --rounds 5", ("compiling",)),
     Step("triton", "serving.against_triton"),
     Step("replay", "traffic.replay --ratings 10000"),
     Step("hit", "traffic.hit"),

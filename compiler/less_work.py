@@ -34,7 +34,7 @@ def lessen(recipe: Recipe, model: ir.Model, signature: Signature) -> Lessened:
     """Raises `RecipeError` for a pass that the recipe names and that changes no target's graph."""
     asked = _asked(recipe, model)
     best, found = _apply(recipe, model, signature, asked)
-    graphs, models = {asked: best, (): model}, {}
+    graphs, models = {asked: best, (): model}, dict[str, ir.Model]()
     logs = {name: found.get(name) or PassLog(name) for name in LESS_WORK}
     for target in recipe.targets:
         taken = tuple(name for name in asked if not _obstacle(recipe, name, target))

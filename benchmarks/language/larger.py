@@ -27,12 +27,12 @@ def main() -> None:
     parser.add_argument("--windows", type=int, help="as `data.samples`")
     options = parser.parse_args()
     text, model = str(options.text.resolve()), options.model
+    data = {"calibration": text if options.calibrate else None, "validation": text}
     recipe = {
         "model": {"hf": str(Path(model).resolve()) if Path(model).is_dir() else model},
-        "data": {"calibration": text if options.calibrate else None, "validation": text},
+        "data": data | {"samples": options.windows},
         "passes": {"quantize": {"weights": "int4"}},
     }
-    recipe["data"]["samples"] = options.windows
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "larger.yaml")).write_text(yaml.safe_dump(recipe))
         done = compile_recipe(path, Path(folder, "artifact"), TerminalProgress())

@@ -37,7 +37,7 @@ class Attending:
 def read_attention(sizes: Sizes, node: ir.Node, wanted: Layout) -> Attending:
     """Raises `NearMiss` with what the node does that ties a token to all the others."""
     attributes, mask = node.attributes, operand(node, 3)
-    if attributes.get_int("is_causal", 0) or attributes.get_float("softcap", 0.0):
+    if attributes.get_int("is_causal") or attributes.get_float("softcap"):
         raise NearMiss("is causal, or caps its scores")
     if len(node.outputs) > 1 or any(value is not None for value in node.inputs[4:]):
         raise NearMiss("has a cache, or gives out its scores")

@@ -89,7 +89,8 @@ class Places:
         return in_order(self._build, padded, layout, 2)
 
     def described(self, value: ir.Value, dtype: ir.DataType | None, dims: Sequence[int]) -> ir.Value:
-        value.type, value.shape = dtype and ir.TensorType(dtype), ir.Shape([self.count, *dims])
+        value.type = None if dtype is None else ir.TensorType(dtype)
+        value.shape = ir.Shape([self.count, *dims])
         return value
 
 

@@ -80,7 +80,7 @@ class _Rules:
             case name if name in ALONG_ONE_AXIS:
                 packed = given if name == "Concat" else [0]
                 return self.along(axis, packed, axis=packed_axis(self.layout, axis))
-            case name if name in REDUCTIONS and node.attributes.get_int("keepdims", 1):
+            case name if name in REDUCTIONS and node.attributes.get_int("keepdims", 1) != 0:
                 axes = reduced_axes(node, rank) or []
                 return self.with_axes(axes[0], 1) if len(axes) == 1 else None
             case "Slice":

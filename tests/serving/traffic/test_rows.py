@@ -82,10 +82,10 @@ def test_features_that_no_request_could_use_are_refused(tmp_path):
     rows = Rows(WEIGHTED)
     with pytest.raises(InputError, match="items is 2 as in input 'history'"):
         rows.read({"history": [1, 2], "stars": [5]})
-    with pytest.raises(InputError, match="items = 4. Expected at most 3"):
+    with pytest.raises(InputError, match=r"items = 4\. Expected at most 3"):
         rows.read({"history": [1, 2, 3, 4]})
     entries = {(None, None): {"history": [0], "stars": [3]}, ("feed", None): {"history": [1, 2]}}
-    with pytest.raises(DataError, match="scene 'feed'.*items is 2"):
+    with pytest.raises(DataError, match=r"scene 'feed'.*items is 2"):
         ColdFile(tmp_path, entries).for_model(rows, None)
 
 
