@@ -21,6 +21,7 @@ from pathlib import Path
 
 from tensorsmith.errors import RunError, TensorsmithError
 from tensorsmith.hashing import hash_file
+from tensorsmith.paths import expand_home
 
 FOLDER_VARIABLE = "TENSORSMITH_CACHE"
 LIMIT_VARIABLE = "TENSORSMITH_CACHE_GIB"
@@ -33,8 +34,8 @@ WRITE_FAILURES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 def cache_folder() -> Path:
     if chosen := os.environ.get(FOLDER_VARIABLE):
-        return Path(chosen).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser().absolute() / "tensorsmith"
+        return expand_home(chosen).absolute()
+    return expand_home(os.environ.get("XDG_CACHE_HOME") or "~/.cache").absolute() / "tensorsmith"
 
 
 def cached(stage: str, key: str, make: Callable[[Path], None]) -> tuple[Path, bool]:

@@ -14,7 +14,7 @@ from tensorsmith.artifact.staging import Staging, stage
 from tensorsmith.artifact.writing import seal
 from tensorsmith.compiler.adapters.switching import Switching, find_switched, prepare_switching
 from tensorsmith.compiler.auto.confirming import confirm
-from tensorsmith.compiler.auto.recipes import with_data
+from tensorsmith.compiler.auto.recipes import RECIPE, with_data
 from tensorsmith.compiler.auto.search import Search
 from tensorsmith.compiler.auto.subject import Subject
 from tensorsmith.compiler.building import build_targets, check_hosting, check_tools, gpu_orders
@@ -104,6 +104,9 @@ def _compile(file: RecipeFile, staging: Staging, progress: Progress) -> Compiled
         built = confirm(search, build, staging, progress)
     else:
         built = build(file, True)
+        if (own := staging.destination / RECIPE) == file.path.parent.resolve() / file.path.name:
+            # A search's plan is compiled in place.
+            built = replace(built, files={**built.files, RECIPE: own.read_bytes()})
     return Compiled(staging.destination, publish(built, staging), built.validation)
 
 

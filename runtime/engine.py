@@ -15,6 +15,7 @@ from typing import Any, Self, Unpack
 from tensorsmith.artifact.manifest import REPAIR, Manifest
 from tensorsmith.decoder import INPUT_IDS, LOGITS
 from tensorsmith.errors import CLOSED, AdapterError, ArtifactError, InputError, RunError, TensorsmithError
+from tensorsmith.paths import expand_home
 from tensorsmith.runtime.adapters import FINGERPRINTS, Adapted, Choice, Packed, Store, read_adapter
 from tensorsmith.runtime.adapters.store import NO_ADAPTERS, refuse_any
 from tensorsmith.runtime.admission import MASK, Admission, admit_tokens
@@ -255,10 +256,6 @@ def adapter_hash(engine: Engine, name: str) -> str:
     digest = hashlib.sha256(packed.index.tobytes())
     digest.update(packed.data.data)
     return digest.hexdigest()
-
-
-def expand_home(path: str | os.PathLike[str]) -> Path:
-    return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises on an unknown user)
 
 
 def _read(path: Path) -> bytes:

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from tensorsmith.artifact.manifest import Manifest, read_manifest
 from tensorsmith.errors import ArtifactError, InputError, TensorsmithError
-from tensorsmith.runtime.engine import Engine, expand_home
+from tensorsmith.paths import expand_home
+from tensorsmith.runtime.engine import Engine
 from tensorsmith.runtime.numa.binding import warn_once
 from tensorsmith.runtime.numa.demands import Replicas, check_replicas, refuse_copies
 from tensorsmith.runtime.numa.opening import open_placed

@@ -6,6 +6,7 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -59,7 +60,7 @@ class Batcher:
         waiter = Waiter(request, deadline, loop.create_future())
         self._waiting.append(waiter)
         if not self._free:
-            _set_alarm(loop, waiter)
+            self._hold(loop, waiter)
         elif not self._due:
             # After the other requests that this turn of the loop has read.
             self._due = True
@@ -81,7 +82,18 @@ class Batcher:
                 return
             self._start_batch(loop, self._take())
         for waiter in self._waiting:
+            self._hold(loop, waiter)
+
+    def _hold(self, loop: asyncio.AbstractEventLoop, waiter: Waiter) -> None:
+        """One that expires or leaves goes at once, so that a stalled engine does not make inputs pile up."""
+        if not waiter.alarm:
             _set_alarm(loop, waiter)
+            waiter.outcome.add_done_callback(lambda _: self._drop(waiter))
+
+    def _drop(self, waiter: Waiter) -> None:
+        if not waiter.started:
+            with suppress(ValueError):
+                self._waiting.remove(waiter)
 
     def _take(self) -> list[Waiter]:
         taken = [
@@ -136,8 +148,6 @@ class Batcher:
 
 def _set_alarm(loop: asyncio.AbstractEventLoop, waiter: Waiter) -> None:
     """For the end of its wait or, once it has started, for its deadline."""
-    if waiter.alarm and not waiter.started:
-        return
     if waiter.alarm:
         waiter.alarm.cancel()
     due = waiter.deadline if waiter.started else end_of_wait(loop.time(), waiter.deadline)

@@ -52,7 +52,9 @@ class Joiner:
         if self._divisible and name:
             extra = any(spec.last_offset for spec in inputs)
             self._limits = [self._most(name) - extra, *map(self._most_ids, self._bags)]
-            self._limits[0] = max(1, min(self._limits[0], most_rows or self._limits[0]))
+            # Even parts of more rows than this are never below the axis's lowest size.
+            least = 2 * signature.axes[name].lowest - 1 if name in signature.axes else 1
+            self._limits[0] = max(1, min(self._limits[0], max(least, most_rows or self._limits[0])))
         self._measure = lru_cache(MOST_LAYOUTS)(self._measure_layout)
 
     def admit(self, inputs: Batch, adapter: str | None = None) -> Request:
@@ -100,7 +102,7 @@ class Joiner:
         whole, rows = signature.conform(request.batch), np.arange(request.rows)
         parts = [
             run(signature.take_rows(whole, part), choice_of(request.adapter, len(part)))
-            for part in np.split(rows, range(step, request.rows, step))
+            for part in np.array_split(rows, -(-request.rows // step))
         ]
         return {
             spec.name: np.concatenate([part[spec.name] for part in parts], spec.batch_axis)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -19,6 +20,7 @@ from tensorsmith.serving.batching import Batcher, Outcomes
 from tensorsmith.serving.calls import too_much
 from tensorsmith.serving.config import Config
 from tensorsmith.serving.joining import Joiner, Request, choice_of
+from tensorsmith.serving.logs import log
 from tensorsmith.serving.metrics import Metrics
 from tensorsmith.signature import Batch
 from tensorsmith.synthetic import synthetic_batch
@@ -100,6 +102,8 @@ class Worker:
 
     def _find_fault(self, request: Request, error: RunError) -> Batch | TensorsmithError:
         """A request that fails twice, with a good one answered in between, is one that the model cannot take."""
+        if self._probe is None:
+            return error
         try:
             self.engine.run(
                 self._probe, choice_of(request.adapter, self._manifest.signature.count_rows(self._probe))
@@ -113,14 +117,18 @@ class Worker:
             else outcome
         )
 
-    def _warm_up(self) -> Batch:
-        """Returns a small batch that the engine takes."""
+    def _warm_up(self) -> Batch | None:
+        """Returns a small batch that the engine takes, if one can be made up."""
         signature = self._manifest.signature
         least = {name: max(1, axis.min) for name, axis in signature.axes.items()}
         if self._manifest.decoder:
             self.engine.generate([[0]], 2, ignore_eos=True, cache_prefix=False)
             return synthetic_batch(signature, least)
-        usual = self._answered({})
+        try:
+            usual = self._answered({})
+        except InputError:
+            log("no warm-up", logging.WARNING, advice="the model refuses synthetic inputs")
+            return None
         with suppress(InputError, RunError):
             return self._answered(least)
         return usual

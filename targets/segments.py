@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from tensorsmith.artifact.manifest import TargetRecord
 from tensorsmith.dialect import nccl
-from tensorsmith.graph.builder import required
+from tensorsmith.graph.builder import RANDOM, required
 from tensorsmith.graph.checking import infer_shapes
 from tensorsmith.graph.element_types import element_type, infer_types
 from tensorsmith.graph.extraction import behind, extract, reads
@@ -78,7 +78,7 @@ def _repeated(graph: ir.Graph) -> set[ir.Node]:
     found = set()
     for node in (node for node in graph if not nccl.matches(node)):
         varying = set(reads(node)) - constants
-        if not varying and not node.op_type.startswith("Random"):
+        if not varying and not node.op_type.startswith(RANDOM):
             constants.update(node.outputs)
         elif node.op_type in VIEWS and varying <= views:
             views.update(node.outputs)

@@ -17,6 +17,8 @@ LOGIT_ROWS = "logit_rows"
 """int64 [rows]: the tokens whose logits are wanted. There may be none."""
 LOGITS = "logits"
 """The output, float32 [rows, vocabulary]."""
+DECODED = f"{LOGITS} (decode)"
+"""The name of a decoder's step-by-step path among a record's outputs. Prefill goes by `logits`."""
 
 SEQUENCES = "sequence_ids"
 """With a pool, int64 [tokens]: each token's row of the block tables. It never decreases."""

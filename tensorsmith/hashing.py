@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 BLOCK_BYTES = 1 << 18
@@ -16,6 +16,13 @@ def hash_file(path: Path, advance: Callable[[int], None] = lambda size: None) ->
         while block := file.read(BLOCK_BYTES):
             digest.update(block)
             advance(len(block))
+    return digest.hexdigest()
+
+
+def hash_bytes(parts: Iterable[bytes]) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part)
     return digest.hexdigest()
 
 

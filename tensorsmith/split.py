@@ -11,6 +11,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+MOST_RANKS = 1024
+
 
 @dataclass(frozen=True)
 class Leg:

@@ -17,12 +17,12 @@ from tensorsmith.runtime.executors import cuda, tensorrt
 from tensorsmith.runtime.executors.cpu import CpuExecutor
 from tensorsmith.runtime.executors.segments.agenda import Agenda
 from tensorsmith.runtime.executors.tensorrt import fitness
-from tensorsmith.runtime.gpu.host import HostDevice
 from tensorsmith.runtime.ranks import gpus
 from tensorsmith.runtime.ranks.inside import seat
 from tensorsmith.runtime.ranks.inside.shard import Shard
 from tensorsmith.targets.segments import cut
 from tests import tensorrt_stand_in as stand_in
+from tests.host_device import HostDevice
 
 HANDLE = 0xC0DE
 

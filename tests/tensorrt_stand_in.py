@@ -20,7 +20,7 @@ from tensorsmith.runtime.executors.emulated import open_emulated
 from tensorsmith.runtime.executors.tensorrt import fitness
 from tensorsmith.runtime.gpu.device import Allocation
 from tensorsmith.runtime.gpu.finding import Gpu
-from tensorsmith.runtime.gpu.host import HostDevice
+from tests.host_device import HostDevice
 
 RTX_ONLY = ("CudaGraphStrategy", "EngineValidity", "EngineInvalidityDiagnostics")
 TYPES = {"float": "FLOAT", "float16": "HALF", "int64": "INT64", "int32": "INT32", "bool": "BOOL"}

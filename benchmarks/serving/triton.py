@@ -29,7 +29,6 @@ class Triton:
     port: int
     """HTTP's."""
     grpc_port: int
-    metrics_port: int
     process: subprocess.Popen[bytes]
     log: Path
 
@@ -92,7 +91,7 @@ def serve_repository(
         subprocess.Popen(command, env=_environment(numpy_1), stdout=log, stderr=log) as process,
     ):
         try:
-            triton = Triton(ports[0], ports[1], ports[2], process, Path(log.name))
+            triton = Triton(ports[0], ports[1], process, Path(log.name))
             _wait_until_ready(triton)
             yield triton
         finally:

@@ -35,7 +35,7 @@ def log_of(search: Search, *, passed: bool) -> AutoLog:
     scale = reading.error / estimate if estimate and reading.error else 1.0
     limit = reading.error / reading.strain if reading.strain and reading.error else None
     log = AutoLog("auto", goal=search.asked.goal, measure=search.bench.gauge.measure, limit=limit)
-    log.notes = list(_notes(search))
+    log.notes = list(_notes(search, passed))
     for unit, number, errors in zip(search.units, search.plan, search.problem.error, strict=True):
         if unit.searched:
             log.applied[f"{unit.options[number].precision} {unit.kind}s"] += 1
@@ -54,9 +54,13 @@ def describe(search: Search, plan: Plan) -> str:
     return ", ".join(f"{count} {precision} {kind}{'s' * (count > 1)}" for (precision, kind), count in ordered)
 
 
-def _notes(search: Search) -> Iterator[str]:
+def _notes(search: Search, passed: bool) -> Iterator[str]:
     reading, recipe = search.checked[search.plan], search.subject.file.recipe
-    yield f"auto chose {describe(search, search.plan)}, for the goal {search.asked.goal}. {RECIPE} has the plan"
+    plan = describe(search, search.plan)
+    if passed:
+        yield f"auto chose {plan}, for the goal {search.asked.goal}. {RECIPE} has the plan"
+    else:
+        yield f"No plan met the gates. The nearest has {plan}, and is in the .nearest.yaml beside this report"
     yield f"auto searched on {search.bench.material.description}"
     yield from search.notes
     if search.timed:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
 from tensorsmith.graph.builder import Builder
+from tensorsmith.graph.extraction import reads
 from tensorsmith.signature import Batch
 
 
@@ -40,13 +41,13 @@ def cut(graph: ir.Graph, wanted: Sequence[Sequence[ir.Value]]) -> list[Segment]:
             node = waiting.pop().producer()
             if node is not None and node not in nodes:
                 nodes.add(node)
-                waiting += [value for value in _reads(node) if value not in made_by]
+                waiting += [value for value in reads(node) if value not in made_by]
         ordered = sorted(nodes, key=place.__getitem__)
-        read = dict.fromkeys([*(value for node in ordered for value in _reads(node)), *missing])
+        read = dict.fromkeys([*(value for node in ordered for value in reads(node)), *missing])
         inputs = [value for value in read if value in made_by and value.producer() not in nodes]
         segment = Segment(ordered, inputs, [value for value in read if value.is_initializer()], missing)
         for node in ordered:
-            if varying.intersection(_reads(node)):
+            if varying.intersection(reads(node)):
                 varying.update(node.outputs)
                 for value in filter(_can_cross, node.outputs):
                     made_by.setdefault(value, segment)
@@ -88,14 +89,3 @@ def as_model(segment: Segment, whole: ir.Model, example: Batch) -> ir.Model:
 def _can_cross(value: ir.Value) -> bool:
     """NumPy has the type, and ONNX Runtime can reshape it."""
     return isinstance(value.type, ir.TensorType) and value.type.dtype.numpy().isbuiltin == 1
-
-
-def _reads(node: ir.Node) -> Iterator[ir.Value]:
-    """Its inputs, and the values of the graph around it that its subgraphs use."""
-    yield from (value for value in node.inputs if value is not None)
-    for attribute in node.attributes.values():
-        if attribute.type == ir.AttributeType.GRAPH:
-            for inner in attribute.as_graph().all_nodes():
-                yield from (
-                    value for value in inner.inputs if value is not None and value.graph is node.graph
-                )

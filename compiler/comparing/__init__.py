@@ -55,7 +55,7 @@ def compare(first: Path, second: Path, demands: Demands, progress: Progress) -> 
             for name, side in (("A", a), ("B", b))
             if side.status(target) != "passed"
         ]
-    if unused := demands.limits.keys() - {each.option for each in found}:
+    if found and (unused := demands.limits.keys() - {each.option for each in found}):
         raise InputError(
             f"{min(unused)} has nothing to judge, since A and B have no such figure in common. Leave it out, or "
             "compile both with the gate that measures it"
@@ -84,7 +84,8 @@ def _refuse_accuracy_limits(demands: Demands, a: Side, b: Side, target: str) -> 
     if asked := demands.limits.keys() & figures.ACCURACY_OPTIONS:
         raise InputError(
             f"{min(asked)} needs A and B validated on the same data. For {target}, A had {a.data(target)} and B had "
-            f"{b.data(target)}. Compile both with one `data.validation`, or use --max-difference"
+            f"{b.data(target)}. Compile both with one `data.validation` that is not also the "
+            "calibration data, which `auto` needs named, or use --max-difference"
         )
 
 

@@ -32,22 +32,16 @@ class Side:
         return measured(self.validation.get("at_compile", self.validation["targets"])[target])
 
     def data(self, target: str) -> str:
-        description = self.record(target).get("data", {}).get("description", "no data")
-        digests = self._data_hashes()
-        return f"{description} (sha256 {digests[0][:8]}…)" if digests else str(description)
-
-    def data_identity(self, target: str) -> object:
-        """The files' contents count, and not their names."""
-        data = self.record(target).get("data", {})
-        return data.get("rows"), data.get("tokens"), self._data_hashes() or data.get("description")
-
-    def _data_hashes(self) -> list[str]:
-        if (named := self.manifest.recipe["data"]["validation"]) is None:
-            return []
-        return sorted(
-            digest for name, digest in self.manifest.sources.items() if Path(name).is_relative_to(named)
+        description, digest = self.record(target).get("data", {}).get("description"), self.digest(target)
+        return (
+            f"{description or 'no data'} ({f'sha256 {digest[:8]}…' if digest else 'with no hash on record'})"
         )
+
+    def digest(self, target: str) -> str | None:
+        """Of the inputs and labels that were judged, wherever they came from."""
+        found: str | None = self.record(target).get("data", {}).get("sha256")
+        return found
 
 
 def same_data(a: Side, b: Side, target: str) -> bool:
-    return a.data_identity(target) == b.data_identity(target)
+    return a.digest(target) is not None and a.digest(target) == b.digest(target)

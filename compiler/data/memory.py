@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import re
 from pathlib import Path
+
+from tensorsmith.runtime.threads import memory_limit
 
 # A container's limit and its counter of memory that cannot be reclaimed, in cgroup v2 and v1.
 _CGROUPS = (
@@ -20,6 +23,8 @@ def available_memory(root: Path = Path("/")) -> int | None:
     for folder, limit_file, counter in _CGROUPS:
         if (limit := _number(root / folder / limit_file, "")) is not None:
             left.append(max(0, limit - (_number(root / folder / "memory.stat", f"{counter} ") or 0)))
+    if (tightest := memory_limit(root)) < math.inf:
+        left.append(int(tightest))
     return min(left, default=None)
 
 

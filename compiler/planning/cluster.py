@@ -11,7 +11,6 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, ValidationError
 
 from tensorsmith.compiler.planning import quantities
-from tensorsmith.compiler.recipe.sections import MOST_RANKS
 from tensorsmith.errors import InputError, RecipeError
 from tensorsmith.runtime.numa.topology import read_topology
 from tensorsmith.settings import values
@@ -20,6 +19,7 @@ from tensorsmith.settings.document import DocumentError, parse_document
 from tensorsmith.settings.explaining import explain
 from tensorsmith.settings.files import MAX_BYTES, line_of
 from tensorsmith.settings.section import Section
+from tensorsmith.split import MOST_RANKS
 
 CORE_BANDWIDTH, NODE_BANDWIDTH, CORE_FLOPS = 10e9, 100e9, 80e9
 CPU_LINKS = {

@@ -13,7 +13,7 @@ from tensorsmith.compiler.planning.parts import Attention
 from tensorsmith.compiler.planning.planner import Option, Planner, Rank
 from tensorsmith.compiler.planning.search import Answer
 from tensorsmith.compiler.planning.storage import FLOAT_BYTES, Storage
-from tensorsmith.compiler.report.tables import Table
+from tensorsmith.text_table import Table
 from tensorsmith.units import format_bytes, format_ms
 
 ESTIMATES = "Weights and the KV pool are counted. Other memory, traffic and times are estimates, and were not measured."

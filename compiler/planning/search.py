@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from tensorsmith.compiler.planning.cluster import Cluster
 from tensorsmith.compiler.planning.load import Load
 from tensorsmith.compiler.planning.planner import Option, Planner
-from tensorsmith.compiler.recipe.sections import MOST_RANKS
 from tensorsmith.dialect.weight_formats import WeightFormat
 from tensorsmith.errors import InputError
 from tensorsmith.passes.quantize.plan import WIDTH_ORDER
 from tensorsmith.passes.split import Ask
+from tensorsmith.split import MOST_RANKS
 
 SHALLOW = 16
 """Deeper pipelines are slow to balance and seldom faster, so they are tried only if nothing else fits."""

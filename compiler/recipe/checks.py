@@ -13,10 +13,11 @@ from tensorsmith.compiler.recipe.adapter_checks import check_adapters
 from tensorsmith.compiler.recipe.auto_checks import check_auto
 from tensorsmith.compiler.recipe.file import RecipeFile
 from tensorsmith.compiler.recipe.quantize_checks import check_quantize
-from tensorsmith.compiler.recipe.sections import GENERATED, MOST_RANKS, Recipe
+from tensorsmith.compiler.recipe.sections import GENERATED, Recipe
 from tensorsmith.compiler.recipe.table_checks import LOG_KEY, check_tables
 from tensorsmith.errors import RecipeError
 from tensorsmith.settings.values import suggest
+from tensorsmith.split import MOST_RANKS
 
 
 def check_recipe(file: RecipeFile) -> Iterator[RecipeError]:

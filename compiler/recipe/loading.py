@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from tensorsmith.compiler.recipe.sections import Recipe
 from tensorsmith.compiler.recipe.table_checks import LOG_KEY
 from tensorsmith.compiler.recipe.unsupported import find_unsupported
 from tensorsmith.errors import RecipeError
+from tensorsmith.paths import expand_home
 from tensorsmith.settings import values
 from tensorsmith.settings.document import Document, Key
 from tensorsmith.settings.explaining import explain
@@ -43,7 +43,7 @@ _START = "'tensorsmith init MODEL' writes one to start from"
 
 def load_recipe(path: str | Path, *, with_data: bool = True) -> RecipeFile:
     """Without `with_data`, the data that the recipe names need not be there."""
-    path = Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises on an unknown user)
+    path = expand_home(path)
     document = read_document(path, "recipe", _START)
     if not isinstance(document.content, dict):
         found = "empty" if document.content is None else f"{values.show(document.content)}, not a mapping"

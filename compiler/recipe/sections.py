@@ -10,11 +10,12 @@ from tensorsmith.adapters import StoreFormat
 from tensorsmith.compiler.recipe import names
 from tensorsmith.decoder import CacheFormat
 from tensorsmith.dialect.table_formats import TableFormat
-from tensorsmith.dialect.weight_formats import WeightFormat
+from tensorsmith.dialect.weight_formats import Method, WeightFormat
 from tensorsmith.gpu import GPU_TARGETS, Compute
 from tensorsmith.settings import values
 from tensorsmith.settings.kinds import Bytes, Count, Fraction, Size, Switch, Text
 from tensorsmith.settings.section import Section
+from tensorsmith.split import MOST_RANKS
 
 TargetName = Literal["cpu", "onnx", "cuda", "tensorrt"]
 Dtype = Literal["float32", "float64", "float16", "int64", "int32", "int16", "int8", "uint8", "bool"]
@@ -24,7 +25,6 @@ TablesOrAuto = Literal[TableFormat, "auto"]
 Goal = Literal["fastest", "smallest", "truest"]
 Activations = Literal["auto", "float", "int8", "fp8"]
 BlockSize = Literal[16, 32, 64, 128, 256]
-Method = Literal["rtn", "search", "smooth", "awq", "gptq"]
 Metric = Literal["accuracy", "auc", "perplexity"]
 TableLayout = Literal["auto", "rows", "interleaved"]
 AdapterMode = Literal["switch", "merge"]
@@ -34,7 +34,6 @@ AUTO: Final = "auto"
 GENERATED = "generated"
 """As `data.calibration`, has a decoder write its own text."""
 MOST_RESIDENT = 4096
-MOST_RANKS = 1024
 SPARE_SLOTS = 8
 """A router's heads are always resident. By default at least this many other adapters fit beside them."""
 

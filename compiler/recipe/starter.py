@@ -12,6 +12,7 @@ from tensorsmith.compiler.recipe.checks import is_hub_id
 from tensorsmith.compiler.recipe.names import safe_name
 from tensorsmith.compiler.recipe.survey import Survey, survey_folder, survey_hub, survey_onnx, survey_script
 from tensorsmith.errors import ModelError
+from tensorsmith.paths import expand_home
 
 _SHOWN_TABLES = 20
 _DATA = {
@@ -84,7 +85,7 @@ def starter_recipe(model: str, folder: Path) -> str:
 
 def _identify(model: str, folder: Path) -> tuple[str, str, str, Survey]:
     """The recipe's name, the model's key and value, and what the model is like."""
-    path = Path(os.path.expanduser(model))  # noqa: PTH111 (pathlib's raises on an unknown user)
+    path = expand_home(model)
     if model and path.is_dir():
         return path.resolve().name, "hf", _relative(path, folder), survey_folder(path)
     if path.is_file() and path.suffix.lower() == ".onnx":

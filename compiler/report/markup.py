@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from html import escape
 
-from tensorsmith.compiler.report.tables import Table
+from tensorsmith.text_table import Table
 
 STATUS_CLASSES = {"passed": "passed", "failed": "failed", "not executed": "untried", "not judged": "untried"}
 MOST_OPEN_ROWS = 24

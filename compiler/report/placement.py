@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tensorsmith.artifact.manifest import Manifest
 from tensorsmith.compiler.report.records import Record
-from tensorsmith.compiler.report.tables import Table
+from tensorsmith.text_table import Table
 from tensorsmith.units import format_bytes
 
 

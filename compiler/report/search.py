@@ -5,7 +5,7 @@ from __future__ import annotations
 from tensorsmith.artifact.manifest import Manifest
 from tensorsmith.compiler.report.charts.plans import MEANINGS, standing
 from tensorsmith.compiler.report.records import Record
-from tensorsmith.compiler.report.tables import Table
+from tensorsmith.text_table import Table
 from tensorsmith.units import format_bytes, format_figure, format_ms
 
 

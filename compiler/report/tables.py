@@ -1,8 +1,6 @@
-"""An artifact's records as tables of plain text. Whoever draws them escapes them."""
+"""An artifact's records as tables of plain text."""
 
 from __future__ import annotations
-
-from dataclasses import dataclass
 
 from tensorsmith.adapters import CHOSEN
 from tensorsmith.artifact.manifest import Manifest
@@ -16,11 +14,9 @@ from tensorsmith.compiler.report.records import (
     measured,
     runs,
 )
-from tensorsmith.decoder import LOGITS, DecoderRecord
+from tensorsmith.decoder import DECODED, LOGITS, DecoderRecord
+from tensorsmith.text_table import Table
 from tensorsmith.units import format_bytes, format_figure, format_ms
-
-DECODED = f"{LOGITS} (decode)"
-"""The name of a decoder's step-by-step path among a record's outputs. Prefill goes by `logits`."""
 
 UNSTEADY = 20
 """A p99 this many times the p50 means that other work took the CPUs."""
@@ -36,13 +32,6 @@ FIGURE_TITLES = {
     "cosine": "Cosine",
     "abs_error": "Largest error",
 }
-
-
-@dataclass(frozen=True)
-class Table:
-    title: str
-    header: list[str]
-    rows: list[list[str]]
 
 
 def summary(manifest: Manifest, validation: Record) -> Table:

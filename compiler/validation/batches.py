@@ -22,6 +22,7 @@ from tensorsmith.compiler.validation.limits import check_limits
 from tensorsmith.compiler.validation.reference import Case, Probe, Reference
 from tensorsmith.compiler.validation.sample import choose_sample, encode_sample
 from tensorsmith.errors import InputError, ModelError, RunError
+from tensorsmith.hashing import hash_bytes
 from tensorsmith.progress import Advance
 from tensorsmith.runtime.adapters import Adapted, Packed
 from tensorsmith.runtime.engine import Engine
@@ -44,9 +45,14 @@ class BatchExam(Exam[Engine | CpuExecutor]):
     probes: Sequence[Probe] = ()
 
     def data(self) -> dict[str, Any]:
+        cases = self.reference.cases
+        # Input by input, so that it does not matter where batches are cut.
+        judged = [case.inputs[spec.name] for spec in self.signature.inputs for case in cases]
+        judged += [case.labels for case in cases if case.labels is not None]
         return {
             "description": self.reference.description,
-            "rows": sum(self.signature.count_rows(case.inputs) for case in self.reference.cases),
+            "sha256": hash_bytes(array.tobytes() for array in judged),
+            "rows": sum(self.signature.count_rows(case.inputs) for case in cases),
             "synthetic": self.reference.synthetic,
             "notes": self.reference.notes,
         }

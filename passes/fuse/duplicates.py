@@ -7,13 +7,10 @@ from collections.abc import Hashable, Sequence
 import onnx_ir as ir
 
 from tensorsmith.dialect import DOMAIN, linear
-from tensorsmith.graph.builder import MODULE, has_subgraph
+from tensorsmith.graph.builder import MODULE, RANDOM, has_subgraph
 from tensorsmith.passes.fuse.editor import Editor
 from tensorsmith.passes.fuse.matching import constant
 from tensorsmith.passes.fuse.shape_arithmetic import LONGEST
-
-RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
-"""How the names of the random operators begin."""
 
 
 class Duplicates:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 import onnx_ir as ir
 
 from tensorsmith.dialect import embedding_bag
 from tensorsmith.graph.builder import Builder
+from tensorsmith.graph.extraction import reads
 from tensorsmith.passes.fuse.editor import Editor, is_read
 
 NAME = "lookups merged"
@@ -30,19 +29,11 @@ def _match(graph: ir.Graph) -> list[list[ir.Node]]:
     depth: dict[ir.Node | None, int] = {}
     groups: dict[int, list[ir.Node]] = {}
     for node in graph:
-        depth[node] = max((depth.get(value.producer(), 0) for value in _reads(node)), default=0)
+        depth[node] = max((depth.get(value.producer(), 0) for value in reads(node)), default=0)
         if embedding_bag.matches(node):
             depth[node] += 1
             groups.setdefault(depth[node], []).append(node)
     return list(groups.values())
-
-
-def _reads(node: ir.Node) -> Iterator[ir.Value]:
-    yield from filter(None, node.inputs)
-    for attribute in node.attributes.values():
-        if attribute.type == ir.AttributeType.GRAPH:
-            for inner in attribute.as_graph().all_nodes():
-                yield from filter(None, inner.inputs)
 
 
 def _rewrite(editor: Editor, group: list[ir.Node]) -> None:

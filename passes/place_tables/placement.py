@@ -41,6 +41,7 @@ class Placement:
     lookups: int
     """In the log."""
     seen_rows: int
+    """The distinct rows that the log read."""
     hit_rate: float | None
     """Estimated for this placement. None where the log cannot tell."""
     curve: list[Point]

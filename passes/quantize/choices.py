@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from tensorsmith.dialect.linear import InputPrecision
-from tensorsmith.dialect.weight_formats import WeightFormat
+from tensorsmith.dialect.weight_formats import Method, WeightFormat
 from tensorsmith.graph.builder import tensor_of
 from tensorsmith.graph.tensors import dims
 from tensorsmith.passes import naming, ranges
 from tensorsmith.passes.base import PassLog
 from tensorsmith.passes.quantize.blocks import Grid
 from tensorsmith.passes.quantize.layers import Layer, find_layers
-from tensorsmith.passes.quantize.plan import SCALED_FORMATS, WIDTH_ORDER, WITHOUT_DATA, Method, WeightPlan
+from tensorsmith.passes.quantize.plan import SCALED_FORMATS, WIDTH_ORDER, WITHOUT_DATA, WeightPlan
 from tensorsmith.passes.quantize.roles import Role, find_roles
 
 

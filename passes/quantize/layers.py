@@ -10,11 +10,11 @@ import onnx_ir as ir
 from tensorsmith.dialect import embedding_bag, experts, linear
 from tensorsmith.graph.builder import MODULE, tensor_of
 from tensorsmith.graph.checking import SMALL_ELEMENTS
+from tensorsmith.graph.fences import RECURRENT
 from tensorsmith.graph.tensors import dims, map_rows
 from tensorsmith.passes import naming
 
 PRODUCTS = ("MatMul", "Gemm", "Einsum")
-RECURRENT = ("LSTM", "GRU", "RNN")
 REARRANGING = ("Transpose", "Reshape", "Squeeze", "Unsqueeze", "Slice", "Split", "Concat")
 LINEAR_LAYERS, EXPERT_STACKS = "linear layers", "stacks of experts"
 WAS_TIED = "tensorsmith.was_tied"

@@ -4,13 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
 
 from tensorsmith.dialect.linear import InputPrecision
-from tensorsmith.dialect.weight_formats import BLOCK_SIZES, WeightFormat
+from tensorsmith.dialect.weight_formats import BLOCK_SIZES, Method, WeightFormat
 from tensorsmith.passes import naming
-
-Method = Literal["rtn", "search", "smooth", "awq", "gptq"]
 
 DEFAULT_BLOCK_SIZES = {"int8": 128, "fp8": 128, "int4": 32}
 SCALED_FORMATS: tuple[WeightFormat, ...] = ("int8", "fp8", "int4")

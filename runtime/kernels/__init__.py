@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 
 from tensorsmith.errors import TensorsmithError
+from tensorsmith.paths import expand_home
 
 INPUT_ERROR_PREFIX = "tensorsmith input: "
 """In an error from ONNX Runtime, what follows this is a kernel's message about the caller's input."""
@@ -17,7 +18,7 @@ ARTIFACT_ERROR_PREFIX = "tensorsmith artifact: "
 def library_path() -> Path:
     """The file to give to `SessionOptions.register_custom_ops_library`."""
     if override := os.environ.get("TENSORSMITH_KERNELS"):
-        path = Path(override).expanduser().resolve()
+        path = expand_home(override).resolve()
         if not path.is_file():
             raise TensorsmithError(
                 f"TENSORSMITH_KERNELS names {path}, which is not a file. "

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tensorsmith.errors import MissingExtraError, RunError, TensorsmithError
+from tensorsmith.paths import expand_home
 
 PURPOSE = "A split model"
 SHARED_MEMORY = Path("/dev/shm")
@@ -122,7 +123,7 @@ def _environment(*, alone: bool) -> dict[str, str]:
         if not name.startswith(foreign) or name.startswith(TUNING_PREFIXES)
     }
     if library := kept.get("TENSORSMITH_KERNELS"):
-        kept["TENSORSMITH_KERNELS"] = str(Path(library).expanduser().absolute())
+        kept["TENSORSMITH_KERNELS"] = str(expand_home(library).absolute())
     path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
     return kept | {"PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"}
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from tensorsmith.errors import RecipeError
+from tensorsmith.paths import expand_home
 from tensorsmith.serving.config.sections import Config
 from tensorsmith.serving.config.traffic import idle_keys
 from tensorsmith.settings import values
@@ -38,7 +38,7 @@ EXAMPLES = {
 class ConfigFile:
     def __init__(self, path: Path | None = None, **flags: object) -> None:
         """`flags` that are not None take the place of the file's keys."""
-        self.path = path and Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises on an unknown user)
+        self.path = path and expand_home(path)
         self._folder = self.path.absolute().parent if self.path else Path.cwd()
         self._flags = flags
         self._lines: dict[Key, int] = {}

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tensorsmith.errors import RecipeError
-from tensorsmith.serving.config.sections import Cache, Config, Rule
+from tensorsmith.serving.config.sections import Cache, Config, Exploration, FeatureCache, ResultCache, Rule
+
+LEAST_MEMORY = 64 << 10
 
 
 def idle_keys(config: Config) -> Iterator[RecipeError]:
@@ -17,7 +19,7 @@ def idle_keys(config: Config) -> Iterator[RecipeError]:
     remembers = cache.url and (config.exploration or config.canary)
     if config.cache and not (cache.features or cache.results or cache.cold_start or remembers):
         yield RecipeError("cache turns on no level. Add features, results or cold_start", key=("cache",))
-    bounded = {
+    bounded: dict[tuple[str, ...], FeatureCache | ResultCache | Exploration | None] = {
         ("cache", "features"): cache.features,
         ("cache", "results"): cache.results,
         ("exploration",): config.exploration,
@@ -26,6 +28,18 @@ def idle_keys(config: Config) -> Iterator[RecipeError]:
         if cache.url and section and "memory" in section.model_fields_set:
             message = f"{'.'.join(key)}.memory cannot bound the store at cache.url. Set its maxmemory instead"
             yield RecipeError(message, key=(*key, "memory"))
+        elif section and section.memory < LEAST_MEMORY:
+            message = (
+                f"{'.'.join(key)}.memory is {section.memory} bytes, which holds next to nothing. "
+                f"Give at least {LEAST_MEMORY >> 10}KiB, with its unit"
+            )
+            yield RecipeError(message, key=(*key, "memory"))
+    if (canary := config.canary) and not canary.shadow and "tolerance" in canary.model_fields_set:
+        message = "canary.tolerance is for a shadow. Add `shadow: true`, or remove this"
+        yield RecipeError(message, key=("canary", "tolerance"))
+    if (exploration := config.exploration) and not exploration.bandit and exploration.seed is not None:
+        message = "exploration.seed is for the bandit, which is off. Turn that on, or remove this"
+        yield RecipeError(message, key=("exploration", "seed"))
     breaker = config.circuit_breaker
     if breaker and "min_requests" in breaker.model_fields_set and breaker.min_requests > breaker.window:
         message = f"circuit_breaker.min_requests is above the window of {breaker.window}. Raise window too"

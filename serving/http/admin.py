@@ -80,7 +80,11 @@ class _Admin:
         require_model(self._service, exchange.params["model"])
         given = read_object((await _read(exchange, "parameters")).get("parameters"), "parameters", ("path",))
         folder = await self._find(given or {"path": self._service.name}, "path")
-        release = await _or_refused(self._service.releases.replace(folder))
+        releases = self._service.releases
+        # A link that is being served stays the one to follow.
+        release = await _or_refused(
+            releases.replace(None if releases.stable.folder.resolve() == folder else folder)
+        )
         await exchange.reply_json({"model_name": self._service.name, "model_version": release.version})
 
     async def load_adapter(self, exchange: Exchange) -> None:

@@ -49,7 +49,7 @@ class Exchange:
     async def read(self) -> bytes:
         """The whole body, unpacked. For one call only."""
         limit = self._service.config.limits.body
-        if int(self.headers.get(b"content-length", 0)) > limit:
+        if int(self.headers.get(b"content-length", b"").strip().lstrip(b"0") or 0) > limit:
             raise too_large(limit)
         if self.connection.has_whole_request:
             body: bytes = (await self._receive()).get("body", b"")

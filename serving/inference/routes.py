@@ -87,6 +87,8 @@ class _Model:
             raise expired(started=False)
         if service.gate.crowded:
             exchange.deadline = end_of_wait(exchange.connection.loop.time(), call.deadline)
+        if not service.releases.canary:
+            exchange.version = service.releases.stable.version
         await exchange.enter()
         answer = await service.infer(call)
         exchange.version = answer.version

@@ -92,15 +92,18 @@ class Layout:
         return level
 
     def _misfit(self, values: list[Any], kinds: set[type]) -> InputError:
-        single = struct.Struct(f"<{TYPES[self.dtype.name][1]}")
+        code = TYPES[self.dtype.name][1]
 
-        def fits(value: object) -> bool:
+        def fit(part: list[Any]) -> bool:
             try:
-                return type(value) in kinds and bool(single.pack(value))
+                return set(map(type, part)) <= kinds and bool(struct.pack(f"<{len(part)}{code}", *part))
             except (struct.error, OverflowError):
                 return False
 
-        place = next(place for place, value in enumerate(values) if not fits(value))
+        # By blocks first, since this holds up the event loop.
+        place = 0
+        for step in (4096, 1):
+            place = next(at for at in range(place, len(values), step) if not fit(values[at : at + step]))
         position = ", ".join(map(str, np.unravel_index(place, self.shape)))
         if self.dtype.kind in "iu":
             expected = f"whole numbers from {np.iinfo(self.dtype).min} to {np.iinfo(self.dtype).max}"

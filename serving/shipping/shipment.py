@@ -10,6 +10,7 @@ from pathlib import Path
 
 from tensorsmith.artifact.manifest import read_manifest
 from tensorsmith.errors import ArtifactError, InputError, RunError
+from tensorsmith.paths import expand_home
 from tensorsmith.progress import Progress
 from tensorsmith.runtime.loading import choose_target
 from tensorsmith.serving.passed import require_passed
@@ -54,7 +55,7 @@ def ship(
 ) -> Shipment:
     """Whatever goes wrong, the repository's models and versions stay as they were."""
     progress = progress or Progress()
-    folder, repository = (Path(os.path.expanduser(each)) for each in (folder, repository))  # noqa: PTH111
+    folder, repository = (expand_home(each) for each in (folder, repository))
     manifest = read_manifest(folder)
     target = choose_target(manifest, target)
     name = manifest.name if name is None else name

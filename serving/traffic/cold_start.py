@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import tokenize
 import zipfile
@@ -55,7 +56,7 @@ class ColdFile:
     def for_model(self, rows: Rows, version: str | None) -> ColdStart:
         """Entries for another version than the model's may have other shapes, and are left out."""
         try:
-            return ColdStart(
+            cold = ColdStart(
                 {
                     scope: rows.read(written)
                     for scope, written in self.entries.items()
@@ -64,6 +65,16 @@ class ColdFile:
             )
         except InputError as error:
             raise DataError(f"{self.path}: {error}") from None
+        versions = [version] if version else dict.fromkeys(each for _, each in cold.entries)
+        for scene, each in itertools.product(dict.fromkeys(scene for scene, _ in cold.entries), versions):
+            try:
+                rows.check_sizes(cold.features(scene, each))
+            except InputError as error:
+                raise DataError(
+                    f"{self.path}: the entries for scene {scene!r} and feature version {each!r} do not fit "
+                    f"together: {error}"
+                ) from None
+        return cold
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,9 @@ from tensorsmith.serving.joining import BASE_MODEL
 from tensorsmith.serving.release import Release
 from tensorsmith.signature import Batch
 
+NOT_FINITE = "NaN or infinity"
+"""As a log's `error`."""
+
 
 @dataclass(slots=True)
 class Course:

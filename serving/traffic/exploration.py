@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import random
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
@@ -9,12 +10,15 @@ from dataclasses import replace
 from itertools import islice
 from weakref import WeakKeyDictionary
 
+from tensorsmith.errors import InputError
+from tensorsmith.serving.calls import Refusal
 from tensorsmith.serving.config.fit import MOST_HEADS
 from tensorsmith.serving.config.sections import Exploration
+from tensorsmith.serving.logs import describe, log
 from tensorsmith.serving.metrics import Metrics
 from tensorsmith.serving.release import Release
 from tensorsmith.serving.traffic.bandit import Segment
-from tensorsmith.serving.traffic.course import Course, is_finite
+from tensorsmith.serving.traffic.course import NOT_FINITE, Course, is_finite
 from tensorsmith.serving.traffic.stores import key_of
 
 MOST_SEGMENTS = 4096
@@ -47,8 +51,12 @@ class Explorer:
         try:
             await answer(other)
             worked = not other.fallbacks and is_finite(other.outputs)
-        except Exception:
+            if not is_finite(other.outputs) and is_finite(course.outputs):
+                log("adapter failed", logging.ERROR, adapter=head, error=NOT_FINITE)
+        except Exception as error:
             worked = False
+            if not isinstance(error, InputError | Refusal):
+                log("adapter failed", logging.ERROR, adapter=head, **describe(error))
         if not worked:
             course.segment = None
             return course

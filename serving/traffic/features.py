@@ -73,6 +73,10 @@ class Features:
             return
         call, notes = course.call, course.notes
         outcome, own = await self._of_user(course, records) if self._store and call.user else ("", {})
+        general: Batch = {}
+        if any(name not in own for name in lacking):
+            general = cold.features(call.scene, _version(call, course.release))
+            own = _beside(rows, own, {name: general[name] for name in lacking if name in general})
         found = [name for name in lacking if name in own]
         rest = [name for name in lacking if name not in own]
         if outcome:
@@ -80,7 +84,6 @@ class Features:
         if found:
             notes["features"] = ",".join(found)
         if rest:
-            general = cold.features(call.scene, _version(call, course.release))
             absent = [name for name in rest if name not in general]
             if self._cold:
                 self._lookups.count("cold_start", "miss" if absent else "hit")
@@ -107,6 +110,14 @@ class Features:
 
     def _key(self, call: Call, release: Release) -> str:
         return key_of(self._name, "features", call.user, call.scene, _version(call, release))
+
+
+def _beside(rows: Rows, own: Batch, general: Batch) -> Batch:
+    """A user's feature gives way to its cold-start value if another that must be as long is cold and is not."""
+    cold = {name: array for name, array in general.items() if name not in own}
+    if not (beaten := general.keys() & rows.clashing(own, cold)):
+        return own
+    return _beside(rows, {name: array for name, array in own.items() if name not in beaten}, general)
 
 
 def _version(call: Call, release: Release) -> str | None:

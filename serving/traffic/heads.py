@@ -10,9 +10,10 @@ import numpy as np
 from tensorsmith.adapters import BASE, CHOSEN
 from tensorsmith.errors import InputError
 from tensorsmith.serving.calls import Refusal
+from tensorsmith.serving.joining import BASE_MODEL
 from tensorsmith.serving.logs import describe, log
 from tensorsmith.serving.traffic.breakers import Breakers
-from tensorsmith.serving.traffic.course import Course, Run, is_finite
+from tensorsmith.serving.traffic.course import NOT_FINITE, Course, Run, is_finite
 from tensorsmith.signature import Array, Batch, Signature
 
 
@@ -41,8 +42,10 @@ async def _run_named(course: Course, adapter: str, run: Run, breakers: Breakers)
         spare = await run(course, course.release.fallback)
         if outputs is not None and not is_finite(spare):
             return outputs
+        if outputs is not None:
+            log("adapter failed", logging.ERROR, adapter=adapter, error=NOT_FINITE)
         trial.worked = False
-    course.adapter = course.release.fallback
+    course.adapter = course.release.fallback or BASE_MODEL
     course.fall_back("adapter")
     return spare
 
@@ -70,6 +73,8 @@ async def _run_routed(course: Course, run: Run, breakers: Breakers) -> Batch:
         for head, trial in trials.items():
             rows = chosen == head
             trial.worked = False if broken[rows].any() else worked if finite[rows].any() else None
+            if trial.allowed and trial.worked is False:
+                log("adapter failed", logging.ERROR, adapter=release.heads[head], error=NOT_FINITE)
     if not (moved := broken | np.isin(chosen, barred)).any():
         return outputs
     course.fall_back("adapter")

@@ -17,7 +17,7 @@ from tensorsmith.serving.release import Release
 from tensorsmith.serving.releases import Releases
 from tensorsmith.serving.traffic import canary as buckets
 from tensorsmith.serving.traffic import rules
-from tensorsmith.serving.traffic.course import Course, is_finite
+from tensorsmith.serving.traffic.course import NOT_FINITE, Course, is_finite
 from tensorsmith.serving.traffic.heads import run_guarded
 from tensorsmith.serving.traffic.parts import Parts
 from tensorsmith.serving.worker import Worker
@@ -71,9 +71,12 @@ class Traffic:
             if course and not is_finite(spare.outputs):
                 return course
             # A request that set its own short deadline may get here by the stable artifact's cache.
-            trial.worked = None if loop.time() >= call.deadline else False
-        if failure:
-            log("canary failed", logging.WARNING, version=canary.version, **describe(failure))
+            late = loop.time() >= call.deadline
+            no_store = isinstance(failure, Shed) and failure.reason == "store"
+            trial.worked = None if late or no_store else False
+        if trial.allowed and not no_store:
+            cause = describe(failure) if failure else {"error": NOT_FINITE}
+            log("canary failed", logging.WARNING, version=canary.version, **cause)
         spare.fall_back("canary")
         return spare
 
@@ -85,9 +88,13 @@ class Traffic:
         async def repeat() -> Batch:
             later = replace(call, deadline=asyncio.get_running_loop().time() + timeout)
             copy = Course(later, canary, course.inputs, course.adapter)
+            was_cold = cold = "features" in course.fallbacks
             if canary.feature_version != stable.feature_version and self._parts.features:
                 copy.inputs = call.inputs
                 await self._parts.features.fill(copy)
+                cold = bool(copy.fallbacks)
+            if call.adapter is None and (cold or was_cold):
+                copy.adapter = canary.fallback if cold else None
             return await self._run_afresh(copy, copy.adapter)
 
         self._parts.shadow.compare(course.outputs, canary, repeat, tolerance)

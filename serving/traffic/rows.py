@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -36,7 +37,32 @@ class Rows:
                 and len({len(features[name]) if name in features else None for name in names}) > 1
             ):
                 raise InputError(f"the features {' and '.join(names)} make one bag. Give all, equally long")
+        self.check_sizes(features)
         return features
+
+    def check_sizes(self, features: Batch) -> None:
+        """Raises `InputError` if no request could take these features together."""
+        sizes: dict[str, tuple[int, str]] = {}
+        for name, array in features.items():
+            checks.check_shape(self._specs[name], array, sizes)
+        sizes.pop(self._signature.batch_name() or "", None)
+        for name, (size, holder) in sizes.items():
+            if axis := self._signature.axes.get(name):
+                # The bags of several rows may add up to the lowest size.
+                bounds = replace(axis, lowest=0) if self._specs[holder].offsets else axis
+                checks.check_bounds(name, bounds, size, holder)
+
+    def clashing(self, own: Batch, others: Batch) -> list[str]:
+        """Those of `own` that give an axis another size than `others` do."""
+        sizes = {axis: size for name, array in others.items() for axis, size in self._sizes(name, array)}
+        return [
+            name
+            for name, array in own.items()
+            if any(sizes.get(axis, size) != size for axis, size in self._sizes(name, array))
+        ]
+
+    def _sizes(self, name: str, array: Array) -> list[tuple[int | str, int]]:
+        return list(zip(self._specs[name].shape, array.shape, strict=True))
 
     def lacking(self, inputs: Batch) -> list[str]:
         """The features that could fill in what `inputs` leaves out."""

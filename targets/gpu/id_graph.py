@@ -13,6 +13,7 @@ from tensorsmith.gpu import GpuRecord, IdCheck
 from tensorsmith.graph import files
 from tensorsmith.graph.builder import Builder, required
 from tensorsmith.graph.checking import prune
+from tensorsmith.graph.extraction import behind
 from tensorsmith.graph.tensors import dims
 from tensorsmith.targets.gpu.order import Order
 
@@ -71,11 +72,6 @@ def _lookups(model: ir.Model) -> Iterator[tuple[ir.Value, str, int, bool]]:
 
 def _behind(ids: ir.Value) -> tuple[set[ir.Node], set[str]]:
     """The nodes and the inputs that `ids` depend on."""
-    nodes, seen, waiting = set(), {ids}, [ids]
-    while waiting:
-        if node := waiting.pop().producer():
-            nodes.add(node)
-            new = {value for value in node.inputs if value is not None} - seen
-            seen |= new
-            waiting += new
+    seen = behind([ids])
+    nodes = {node for value in seen if (node := value.producer())}
     return nodes, {str(value.name) for value in seen if value.is_graph_input()}

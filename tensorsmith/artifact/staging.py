@@ -18,6 +18,7 @@ from pathlib import Path
 from tensorsmith.artifact import MANIFEST, REPORT, REPORT_MARK, SAMPLE, VALIDATION
 from tensorsmith.artifact.writing import PARTIAL_SUFFIX, sync
 from tensorsmith.errors import ArtifactError
+from tensorsmith.paths import expand_home
 
 AT_FDCWD = -100
 RENAME_EXCHANGE = 2
@@ -56,7 +57,7 @@ class Staging:
 def stage(destination: Path) -> Iterator[Staging]:
     """A workspace that is removed afterwards or, if this process is killed, by the next compile."""
     # Unlike pathlib's, these functions do not raise on an unknown user or a loop of links.
-    destination = Path(os.path.realpath(os.path.expanduser(destination)))  # noqa: PTH111
+    destination = Path(os.path.realpath(expand_home(destination)))
     prefix = f".{destination.name}.compiling-"
     try:
         check_destination(destination)

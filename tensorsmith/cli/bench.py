@@ -63,12 +63,12 @@ def bench(
     from tensorsmith.artifact.manifest import read_manifest
     from tensorsmith.cli.bench_batches import Feed, data_batches, fresh_batches
     from tensorsmith.cli.bench_session import open_session, show_placement
-    from tensorsmith.compiler.report.tables import Table
     from tensorsmith.runtime.decoding.timing import measure_generation
     from tensorsmith.runtime.loading import check_threads, choose_target
     from tensorsmith.runtime.ranks import Launch
     from tensorsmith.runtime.tables.budgets import has_tiered
     from tensorsmith.runtime.timing import timing_batches
+    from tensorsmith.text_table import Table
 
     manifest = read_manifest(folder)
     signature = manifest.signature
@@ -156,7 +156,7 @@ def _show_generation(
     name: str, timing: GenerationTiming, asked: tuple[int, int, int], figures: dict[str, Any], as_json: bool
 ) -> None:
     from tensorsmith.cli.bench_session import show_placement
-    from tensorsmith.compiler.report.tables import Table
+    from tensorsmith.text_table import Table
 
     first, ran = timing.first_token, (timing.batch, timing.prompt_tokens, timing.new_tokens)
     if as_json:

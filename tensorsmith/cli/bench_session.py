@@ -15,7 +15,6 @@ from tensorsmith.cli.bench_batches import Feed
 from tensorsmith.cli.bench_runs import Runs
 from tensorsmith.cli.bench_watch import show_watched, watch
 from tensorsmith.cli.terminal import TerminalProgress, show_lines, show_table
-from tensorsmith.compiler.report.tables import Table
 from tensorsmith.errors import InputError
 from tensorsmith.runtime.engine import Engine
 from tensorsmith.runtime.loading import open_engine
@@ -25,6 +24,7 @@ from tensorsmith.runtime.ranks import Launch
 from tensorsmith.runtime.timeline import Timeline
 from tensorsmith.runtime.timing import FEWEST_RUNS, Latency, let_threads_settle, peak_memory
 from tensorsmith.signature import Batch, Signature
+from tensorsmith.text_table import Table
 from tensorsmith.units import format_bytes, format_ms
 
 LONGEST_WARMING_SECONDS = 5

@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from tensorsmith.cli.terminal import show_lines, show_table
-from tensorsmith.compiler.report.tables import Table
 from tensorsmith.runtime.engine import Engine
 from tensorsmith.runtime.perf_events import Counters
 from tensorsmith.runtime.threads import read_text
+from tensorsmith.text_table import Table
 from tensorsmith.units import format_bytes
 
 COUNTS = "hits", "misses", "evictions", "bytes_read"

@@ -82,7 +82,7 @@ def _share(option: str, written: str | None) -> float | None:
 
 
 def _show(comparison: Comparison, title: str) -> None:
-    from tensorsmith.compiler.report.tables import Table
+    from tensorsmith.text_table import Table
 
     results = {None: "", True: "passed", False: "failed"}
     rows = [[each.target, each.name, *each.cells(), results[each.passed]] for each in comparison.figures]

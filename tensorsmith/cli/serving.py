@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
@@ -11,6 +10,7 @@ import typer
 
 from tensorsmith.cli.options import Folder, Hosts, Target, Threads, Verbose, read_replicas
 from tensorsmith.errors import MissingExtraError
+from tensorsmith.paths import expand_home
 
 PACKAGES = ("uvicorn", "uvloop", "httptools", "starlette", "orjson", "prometheus_client")
 
@@ -52,4 +52,4 @@ def serve(
         hosts=hosts,
         allow_unvalidated=allow_unvalidated or None,
     )
-    process.serve(Path(os.path.expanduser(folder)), file, host, port)  # noqa: PTH111 (pathlib's raises on an unknown user)
+    process.serve(expand_home(folder), file, host, port)

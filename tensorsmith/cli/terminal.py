@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from tensorsmith.progress import Advance, Progress, ignore
 
 if TYPE_CHECKING:
-    from tensorsmith.compiler.report.tables import Table
+    from tensorsmith.text_table import Table
 
 PIPE_WIDTH = 200
 

@@ -12,14 +12,13 @@ import typer
 from tensorsmith.cli.options import AsJson, Replicas, Target, Threads, Verbose, read_replicas
 from tensorsmith.cli.terminal import show_json, show_lines, show_table
 from tensorsmith.errors import InputError
+from tensorsmith.split import MOST_RANKS
 from tensorsmith.units import format_bytes
 
 if TYPE_CHECKING:
     from tensorsmith.runtime.numa import demands
     from tensorsmith.runtime.numa.planner import Demand, Placement
     from tensorsmith.runtime.numa.topology import Topology
-
-MOST_RANKS = 1024
 
 
 def topology(
@@ -96,8 +95,8 @@ def _of_artifact(
 
 
 def _show(machine: Topology, kind: str, placements: tuple[Placement, ...]) -> None:
-    from tensorsmith.compiler.report.tables import Table
     from tensorsmith.runtime.numa.topology import format_list
+    from tensorsmith.text_table import Table
 
     nodes = [
         [

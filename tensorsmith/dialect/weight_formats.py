@@ -30,6 +30,8 @@ from tensorsmith.graph.builder import Builder
 
 WeightFormat = Literal["fp32", "fp16", "int8", "fp8", "int4"]
 
+Method = Literal["rtn", "search", "smooth", "awq", "gptq"]
+"""How a weight is rounded to its format."""
 BLOCK_SIZES = (16, 32, 64, 128, 256)
 HEADROOM_RUN = 4
 HEADROOM = 128

@@ -20,6 +20,8 @@ HOLDERS = "tensorsmith.holders"
 """Beside `ALIASES`: a JSON map from each module path to the first that is the same attribute of the same parent."""
 UNUSED = "tensorsmith.unused"
 """The key in an exported graph's `metadata_props` for a JSON list of the linear layers that no output needs."""
+RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
+"""How the names begin of operators that may give other values each time."""
 
 
 class Builder:

@@ -92,3 +92,19 @@ def test_a_lost_target_and_another_interface_are_regressions(command, pair, arti
 def test_decoders_are_timed_in_prefill_and_decode(command, compiled_decoder):
     shown = command("diff", *[compiled_decoder[1]] * 2, "--max-difference", 0, "-t", "cpu").out
     assert "First token" in shown and "Decode step" in shown
+
+
+def test_data_is_known_by_what_was_judged_and_not_by_its_path(command, tmp_path):
+    def judged_on(seed):
+        np.savez(tmp_path / "held.npz", **tower_batch(20, seed=seed))
+        folder = tmp_path / f"recipe{len(list(tmp_path.iterdir()))}"
+        return tensorsmith.compile(write_tower(folder, data={"validation": "../held.npz"}), folder / "out")
+
+    first, same, other = map(judged_on, (1, 1, 2))
+    command("diff", first, same, "--max-cosine-drop", 0.1)
+    assert "same data" in command("diff", first, other, "--max-cosine-drop", 0.1, status=2).err
+
+
+def test_losing_the_only_shared_target_is_a_regression(command, pair, tmp_path):
+    other = compiled(tmp_path / "other", targets=["onnx"])
+    assert "missing in B" in command("diff", pair[0], other, "--max-size-increase", "5%", status=1).err

@@ -24,11 +24,11 @@ from tensorsmith.errors import InputError
 from tensorsmith.runtime.adapters.slots import Slots, Traffic
 from tensorsmith.runtime.executors.base import StepShape
 from tensorsmith.runtime.executors.cuda.executor import CudaExecutor
-from tensorsmith.runtime.gpu.host import HostDevice
 from tensorsmith.targets.cuda import kernels
 from tests.decoders import source_logits
 from tests.gpu import kinds
 from tests.gpu.stand_in import libraries
+from tests.host_device import HostDevice
 from tests.onnx_files import normal, parse
 from tests.towers import python, read_json, tower_batch, tower_logits, write_recipe
 

@@ -37,6 +37,7 @@ def test_requests_that_arrive_while_the_engine_is_busy_go_in_together():
             504,
             503,
         ]
+        assert batcher.waiting == 2
         go.set()
         assert [(await each)["x"].item() for each in waiting] == [3, 4]
 

@@ -96,3 +96,14 @@ def test_what_can_be_joined_runs_once(kind):
         model = Model(signature)
         answer_all(joiner, model, [joiner.admit(request_of(signature, 1, 3), each) for each in adapters])
         assert model.calls == calls
+
+
+@pytest.mark.parametrize("most_rows", [None, 2])
+def test_no_part_of_a_large_request_is_below_the_lowest_size(most_rows):
+    specs = (TensorSpec("x", "int64", ("batch",), 0),)
+    signature = Signature(specs, specs, {"batch": Axis(2, 2, 8, lowest=2)}, independent_rows=True)
+    joiner = Joiner(signature, most_rows=most_rows)
+    for rows in range(2, 20):
+        request = joiner.admit({"x": np.arange(rows)})
+        (found,) = joiner.run(lambda batch, _: signature.conform(batch), [request])
+        assert found["x"].tolist() == list(range(rows))

@@ -39,10 +39,10 @@ def powers_scale(values: Iterable[float], label: Callable[[float], str], base: i
     return Scale([float(base) ** power for power in range(low, low + span + step, step)], label, True)
 
 
-def fitting_scale(values: Iterable[float], label: Callable[[float], str] = "{:g}".format) -> Scale:
+def fitting_scale(values: Iterable[float]) -> Scale:
     """Logarithmic where the values span more than a factor of ten, and otherwise even, in round steps."""
     positive = [value for value in values if value > 0] or [1]
-    low, high = min(positive), max(positive)
+    low, high, label = min(positive), max(positive), "{:g}".format
     if high > 10 * low:
         return powers_scale(positive, label)
     least = max(high - low, high / 10) / (MOST_TICKS - 1)

@@ -24,6 +24,7 @@ from tensorsmith.compiler.validation.exam import Exam, Marked
 from tensorsmith.compiler.validation.gates import Judge, Judgement, Verdict, lossless_tolerance
 from tensorsmith.compiler.validation.measures import Measure
 from tensorsmith.decoder import INPUT_IDS, LOGITS, DecoderRecord
+from tensorsmith.hashing import hash_bytes
 from tensorsmith.progress import Advance, ignore
 from tensorsmith.runtime.adapters import Packed, Store
 from tensorsmith.runtime.decoding import Decoder
@@ -61,6 +62,7 @@ class DecoderExam(Exam[Predictor]):
         passages = self.reading.passages
         return {
             "description": self.reading.description,
+            "sha256": hash_bytes(passage.ids.tobytes() for passage in passages),
             "rows": len(passages),
             "tokens": sum(len(passage.ids) for passage in passages),
             "decoded_tokens": sum(each.end - each.start for each in choose_stretches(passages)),

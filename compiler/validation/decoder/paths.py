@@ -9,10 +9,9 @@ from typing import Protocol, TypeVar
 
 import numpy as np
 
-from tensorsmith.compiler.report.tables import DECODED
 from tensorsmith.compiler.validation.decoder.passages import Passage
 from tensorsmith.compiler.validation.decoder.tokens import TokenPair, compare, extrapolate
-from tensorsmith.decoder import LOGITS
+from tensorsmith.decoder import DECODED, LOGITS
 from tensorsmith.errors import RunError
 from tensorsmith.progress import Advance
 from tensorsmith.signature import Array

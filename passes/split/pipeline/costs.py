@@ -17,7 +17,8 @@ from tensorsmith.dialect import (
     weight_rows,
 )
 from tensorsmith.graph.builder import required
-from tensorsmith.passes.split.pipeline.flow import CONVOLUTIONS, PRODUCTS, RECURRENT, Flow
+from tensorsmith.graph.fences import RECURRENT
+from tensorsmith.passes.split.pipeline.flow import CONVOLUTIONS, PRODUCTS, Flow
 from tensorsmith.passes.split.sizes import stored_bytes
 from tensorsmith.signature import Signature
 

@@ -6,17 +6,15 @@ import onnx_ir as ir
 
 from tensorsmith.decoder import POOL_OUT
 from tensorsmith.dialect import DOMAIN, embedding_bag, experts, linear, weight_rows
-from tensorsmith.graph.builder import has_subgraph, required, tensor_of
+from tensorsmith.graph.builder import RANDOM, has_subgraph, required, tensor_of
 from tensorsmith.graph.checking import SMALL_ELEMENTS
 from tensorsmith.graph.extraction import reads
+from tensorsmith.graph.fences import RECURRENT
 from tensorsmith.passes.split.sizes import stored_bytes
 
 LAYERS = (linear.OP_TYPE, experts.OP_TYPE, embedding_bag.OP_TYPE, weight_rows.OP_TYPE)
 CONVOLUTIONS = ("Conv", "ConvTranspose", "ConvInteger", "QLinearConv")
-RECURRENT = ("LSTM", "GRU", "RNN")
 PRODUCTS = ("MatMul", "Gemm", "Einsum", "MatMulInteger", "QLinearMatMul")
-RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
-"""How the names start of operators that two legs would not compute alike."""
 COPIED_BYTES = 64 << 10
 """A node that reads more weights than this is not run twice."""
 

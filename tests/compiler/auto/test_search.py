@@ -76,6 +76,9 @@ def test_the_plan_is_an_ordinary_recipe_that_gives_the_same_engine(search, tmp_p
     again = tensorsmith.compile(written, tmp_path / "again")
     for target in ("cpu", "onnx"):
         assert contents(again / target) == contents(tmp_path / "out" / target)
+    text = written.read_text()
+    tensorsmith.compile(written, written.parent)
+    assert written.read_text() == text
 
 
 def test_bytes_go_to_what_the_answer_depends_on(search):

@@ -152,6 +152,10 @@ def test_a_container_limits_the_available_memory(tmp_path):
     assert available_memory(tmp_path) == 4000
     (tmp_path / "sys/fs/cgroup/memory.max").write_text("max\n")
     assert available_memory(tmp_path) == 8192
+    for name, text in {"proc/self/cgroup": "0::/job\n", "sys/fs/cgroup/job/memory.max": "3000\n"}.items():
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_text(text)
+    assert available_memory(tmp_path) == 3000
 
 
 def test_pictures_take_labels_from_their_folders(tmp_path):

@@ -106,8 +106,8 @@ def write_logs(folder, rows, *names):
 
 
 def test_a_torch_table_is_never_whole(folder):
-    ids, values = torch_table(folder, 2_100_001, 48)
-    compile_within(folder, 300 * MIB)
+    ids, values = torch_table(folder, 4_200_001, 48)
+    compile_within(folder, 450 * MIB)
     assert_rows(folder, ids, values)
 
 

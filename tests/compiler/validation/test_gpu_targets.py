@@ -111,7 +111,7 @@ def test_a_gpu_target_is_not_executed_and_has_the_figures_of_its_graph(tmp_path)
     assert [gate["gate"] for gate in on_cpu["gates"]] == ["min_cosine", "max_relative_error"]
     assert records["cpu"]["gates"][0]["gate"] == "max_abs_error"
     page = (out / "report.html").read_text()
-    for words in ("<td>not executed</td>", "not judged", "tensorrt (graph on CPU)", "Computes in fp16"):
+    for words in (">not executed</td>", "not judged", "tensorrt (graph on CPU)", "Computes in fp16"):
         assert words in page
 
 

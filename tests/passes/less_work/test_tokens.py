@@ -120,7 +120,8 @@ def test_each_pass_leaves_its_own_rows_out(net, padding, unread, kept, picked):
     model, logs = skipped(net.giving("first"), padding=padding, unread=unread)
     rows = rows_through(model, fed(RAGGED))
     assert (rows["k"], rows["out"], rows["late_out"]) == (kept, kept, picked)
-    assert rows["late_q"] == picked
+    # Queries are parted from their joined layer only where that is packed.
+    assert rows["late_q"] == (picked if padding else kept)
     assert [name for name, log in logs.items() if log.applied] == [PADDING] * padding + [UNREAD] * unread
     net.assert_equal_to_pytorch(model, fed(RAGGED))
 

@@ -9,6 +9,7 @@ import pytest
 import tensorsmith
 from tensorsmith import ArtifactError, InputError, RecipeError
 from tensorsmith.artifact.manifest import read_manifest
+from tensorsmith.compiler import pipeline
 from tensorsmith.compiler.out_of_core import feeding
 from tensorsmith.compiler.rebuilding import rebuild
 from tensorsmith.compiler.validation.gpu import open_on_cpu
@@ -17,6 +18,7 @@ from tensorsmith.runtime.numa import demands
 from tensorsmith.runtime.numa.topology import read_topology
 from tensorsmith.runtime.tables import budgets
 from tests import gpu_ranks, tensorrt_stand_in
+from tests.decoders import save_decoder
 from tests.tiered_towers import FILMS, MEMORY, large_weights, skewed_batch, write_tiered
 from tests.towers import read_json, tower_logits, write_tower
 
@@ -122,8 +124,9 @@ def test_a_plan_is_built_again_and_fed_from_the_host(tmp_path, monkeypatch):
     assert len(library.launches) == len(BATCHES)
 
 
-def test_a_decoder_with_a_budget_is_refused_before_its_export(tmp_path):
-    (tmp_path / "model").mkdir()
+def test_a_decoder_with_a_budget_is_refused_before_its_export(tmp_path, monkeypatch):
+    save_decoder(tmp_path / "model")
+    monkeypatch.setattr(pipeline, "History", None)
     (recipe := tmp_path / "recipe.yaml").write_text(
         "{name: x, model: {hf: ./model}, passes: {page_kv: {}, place_tables: {memory: 1MiB}}, targets: [cuda]}"
     )

@@ -11,6 +11,7 @@ import tensorsmith
 from tests.infer_requests import INFER, body_of, output_of, save_tower_adapter
 from tests.servers import serve
 from tests.towers import tower_batch, tower_logits, tower_weights, write_tower
+from tests.traffic import on_loop
 
 LOAD = "/v2/repository/models/tower/load"
 BATCH = tower_batch(3)
@@ -84,3 +85,13 @@ def test_nothing_is_read_from_outside_the_folder(client, root):
         reply = client.post("/v1/load_lora_adapter", {"lora_name": "new", "lora_path": path})
         assert reply.status == status and reply.json()["error"]["message"], path
     assert client.service.release().engine.list_adapters() == ["first"]
+
+
+def test_loading_the_link_that_is_served_goes_on_following_it(root):
+    (link := root / "models" / "moving").symlink_to("tower")
+    with serve(link, {"admin": {"folder": root / "models"}}, key="key") as client:
+        assert client.post(LOAD, {"parameters": {"path": "moving"}}).status == 200
+        link.unlink()
+        link.symlink_to("next")
+        on_loop(client, client.service.releases.replace())
+        check(client, tower_weights(1))

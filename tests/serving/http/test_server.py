@@ -132,6 +132,11 @@ def test_pipelining_broken_http_and_endless_headers(folder):
             assert read_to_end(line).startswith(b"HTTP/1.1 431")
 
 
+def test_a_length_may_have_any_number_of_leading_zeros(folder):
+    with serve(folder) as client:
+        check(client.post(INFER, TEXT, {"Content-Length": f"{len(TEXT):05000}"}))
+
+
 def test_an_offer_of_http2_is_declined_and_its_request_answered(folder):
     offer = HEAD.replace(b"host: x", b"connection: Upgrade, HTTP2-Settings\r\nupgrade: h2c")
     with serve(folder) as client, client.connect() as line:
