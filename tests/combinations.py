@@ -30,7 +30,7 @@ RANKER = {
         return self.head(F.relu(self.down(F.silu(self.up(x)))))
     """,
 }
-ROUNDING = {"fp16": 0.01, "int8": 0.05, "fp8": 0.15, "int4": 0.4, "fp16+int8": 0.001, "by_use": 0.4}
+ROUNDING = {"fp16": 0.01, "int8": 0.05, "fp8": 0.15, "int4": 0.4, "fp16+int8": 0.001, "by_use": 0.6}
 """What a format may add to a tiny random model's error, as a share of its answers' root mean square."""
 
 

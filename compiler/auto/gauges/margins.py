@@ -18,6 +18,8 @@ LEAST_MARGIN, MOST_MARGIN = 1.1, 2.0
 PEAK_MARGIN = 1.5
 """For a largest error, and more for each doubling of the rows among which it is sought."""
 PEAK_GROWTH = 0.15
+LEAST_RATE = 0.5
+"""Of its limit. Data too small to resolve the limit would ask for far less, though failing only costs another plan."""
 SURE_COUNT = 30
 """With this many changed answers, counting them is better than estimating."""
 UNBOUNDED = 1e12
@@ -59,7 +61,7 @@ def of_rate(rate: float, limit: float, judged: float) -> float:
     beyond = math.floor(limit * judged + 1e-9) + 1
     # Wilson and Hilferty's form of the mean at which the count stays below `beyond`.
     mean = beyond * (1 - 1 / (9 * beyond) - Z / (3 * math.sqrt(beyond))) ** 3
-    allowed = min(mean / judged, limit / math.sqrt(LEAST_MARGIN) or math.inf)
+    allowed = min(max(mean / judged, LEAST_RATE * limit), limit / math.sqrt(LEAST_MARGIN) or math.inf)
     return ratio(rate**2, allowed**2)
 
 

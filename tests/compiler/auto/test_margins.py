@@ -22,11 +22,15 @@ def test_flips_too_rare_to_count_are_estimated_at_any_scale(spread):
     assert margins.flip_rate(logs(scores[:400]), logs(moved[:400])) == pytest.approx(truth, rel=0.4)
 
 
-@pytest.mark.parametrize(("limit", "judged"), [(0.005, 110), (0.005, 872), (0, 50), (0.02, 500)])
+@pytest.mark.parametrize(("limit", "judged"), [(0.005, 872), (0, 50), (0.02, 500)])
 def test_a_rate_at_its_margin_passes_nine_times_in_ten(limit, judged):
     rate = 1e-3 / np.sqrt(margins.of_rate(1e-3, limit, judged))
     counts = np.random.default_rng(0).binomial(judged, rate, 20_000)
     assert np.mean(counts / judged <= limit) == pytest.approx(0.9, abs=0.02)
+
+
+def test_little_data_asks_for_no_less_than_half_the_limit():
+    assert margins.of_rate(0.0025, 0.005, 110) == pytest.approx(1)
 
 
 def test_the_drop_in_auc_is_estimated_without_labels():
