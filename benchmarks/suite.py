@@ -15,7 +15,8 @@ class Step:
 
 
 SMOLLM2 = "--artifact {out}/smollm2"
-SEARCHED = "--also {out}/smollm2-auto"
+SEARCHED = "--also {out}/smollm2-auto --also {out}/smollm2-truest"
+COMPILES = ("compiling", "auto-smollm2", "truest-smollm2")
 SPLITS = "{out}/splits"
 LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -36,12 +37,8 @@ STEPS = (
     Step("compiling", "language.compiling --out {out}/smollm2"),
     Step("auto-smollm2", "auto.smollm2 {wikitext} --out {out}/smollm2-auto"),
     Step("truest-smollm2", "auto.smollm2 {wikitext} --out {out}/smollm2-truest --truest 103.7MB"),
-    Step("speed", f"language.speed {SMOLLM2} {SEARCHED} --rounds 5", ("compiling", "auto-smollm2")),
-    Step(
-        "quality",
-        f"language.quality {SMOLLM2} {SEARCHED} --also {{out}}/smollm2-truest --text {{wikitext}}",
-        ("compiling", "auto-smollm2", "truest-smollm2"),
-    ),
+    Step("speed", f"language.speed {SMOLLM2} {SEARCHED} --rounds 5", COMPILES),
+    Step("quality", f"language.quality {SMOLLM2} {SEARCHED} --text {{wikitext}}", COMPILES),
     Step("int8-cache", f"language.quality {SMOLLM2} --int8-cache --text {{wikitext}}", ("compiling",)),
     Step("batching", f"language.batching {SMOLLM2} --rounds 1", ("compiling",)),
     Step("prefix", f"language.prefix {SMOLLM2}", ("compiling",)),

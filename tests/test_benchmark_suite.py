@@ -27,7 +27,7 @@ def test_each_step_is_a_module_and_follows_what_it_needs():
 
 def test_a_step_brings_those_that_have_no_result_yet(tmp_path):
     (tmp_path / "compiling.md").touch()
-    assert [step.name for step in choose(["speed"], tmp_path)] == ["auto-smollm2", "speed"]
+    assert [step.name for step in choose(["speed"], tmp_path)] == ["auto-smollm2", "truest-smollm2", "speed"]
     assert choose([], tmp_path) == list(STEPS)
     with pytest.raises(SystemExit, match=r"no benchmark named 'sped'.*speed"):
         choose(["sped"], tmp_path)
