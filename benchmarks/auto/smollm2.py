@@ -23,7 +23,7 @@ def main() -> None:
     parser.add_argument("text", type=Path, help="such as WikiText-2")
     parser.add_argument("--out", type=Path, required=True, help="the artifact")
     parser.add_argument("--truest", metavar="SIZE", help="the truest plan within this size, such as 103.7MB")
-    parser.add_argument("--windows", type=int, default=16, help=f"of calibration, with {WINDOW} tokens each")
+    parser.add_argument("--windows", type=int, default=32, help=f"of calibration, with {WINDOW} tokens each")
     options = parser.parse_args()
     recipe = yaml.safe_load((RECIPES / "smollm2" / "auto.yaml").read_text())
     model = recipe["model"]["hf"]
