@@ -81,4 +81,4 @@ def _rows_at(ranks: Ids, rows: int, drift: float) -> Ids:
     while math.gcd(step, rows) != 1:
         step += 1
     moves = np.floor(drift + _cluster_of(ranks)[0] * GOLDEN % 1).astype(np.int64)
-    return (ranks + moves * int(rows / math.pi)) % rows * step % rows
+    return np.asarray((ranks + moves * int(rows / math.pi)) % rows * step % rows)
