@@ -43,7 +43,7 @@ class Source:
     batch: dict
 
 
-def write_source(folder, kind):
+def write_source(folder, kind, all_experts):
     keys, layers = {"model": {"hf": "model"}}, "all-linear"
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
@@ -77,7 +77,8 @@ def write_source(folder, kind):
                 model = transformers.DistilBertForSequenceClassification(config).eval()
                 model.save_pretrained(folder / "model")
             else:
-                model = save_decoder(folder / "model", kind, **DECODERS[kind])
+                experts = {"num_local_experts": 4, "num_experts_per_tok": 4} if all_experts else {}
+                model = save_decoder(folder / "model", kind, **DECODERS[kind], **experts)
                 layers = ["q_proj", "v_proj", "o_proj"] if kind == "granitemoe" else layers
             keys["axes"] = {"batch": {"max": 6, "opt": 2}, "sequence": {"max": 24, "opt": 9}}
             mask = np.arange(19) < np.array([[19], [1], [7], [16], [19], [10]])

@@ -25,9 +25,9 @@ USUAL = (4, 18, 34, 36)
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory, private_cache):
     @functools.cache
-    def source(kind):
+    def source(kind, all_experts):
         folder = tmp_path_factory.mktemp(kind)
-        return folder, write_source(folder, kind)
+        return folder, write_source(folder, kind, all_experts)
 
     return source
 
@@ -40,10 +40,7 @@ def source_answer(model, batch):
 
 def assert_near(found, expected, drawn):
     assert found.shape == expected.shape
-    squares = np.square(found - expected).mean(-1)
-    # Rounding sends a token at a near tie to another expert, which changes that token's logits wholly.
-    typical = np.median if drawn.kind == "granitemoe" and "validate" in drawn.keys else np.mean
-    assert np.sqrt(typical(squares) / np.square(expected).mean()) < drawn.allowance
+    assert np.linalg.norm(found - expected) / np.linalg.norm(expected) < drawn.allowance
 
 
 def assert_generates(engine, prompts, names, models, drawn):
@@ -63,7 +60,8 @@ def test_a_combination_equals_the_source_or_is_refused(sources, tmp_path, monkey
     print(drawn)
     if "split" in drawn.keys["passes"]:
         require_mpi()
-    folder, source = sources(drawn.kind)
+    # Rounding sends a token at a near tie to another expert, which changes a random model's logits wholly.
+    folder, source = sources(drawn.kind, drawn.kind == "granitemoe" and "validate" in drawn.keys)
     recipe = folder / f"{seed}.yaml"
     recipe.write_text(yaml.safe_dump({"name": "tiny"} | source.keys | drawn.keys, sort_keys=False))
     monkeypatch.setattr(pipeline, "build_targets", building := Mock(wraps=pipeline.build_targets))
@@ -74,7 +72,9 @@ def test_a_combination_equals_the_source_or_is_refused(sources, tmp_path, monkey
     except (tensorsmith.RecipeError, tensorsmith.ModelError, tensorsmith.AdapterError) as error:
         print("Refused:", error)
         assert seed not in USUAL and not building.called
-        assert any(key in str(error) for key in (*drawn.keys["passes"], "method", "adapter", drawn.target))
+        assert any(
+            key in str(error) for key in (*drawn.keys["passes"], "method", "memory", "adapter", drawn.target)
+        )
         return
 
     mode = drawn.keys.get("adapters", {}).get("mode")
