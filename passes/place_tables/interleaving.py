@@ -34,7 +34,7 @@ def choose_layouts(
     for (format, dim), tables in alike.items():
         seconds = timer(format, dim, *_trial_bags(tables[0]))
         plain, interleaved = seconds["rows"], seconds["interleaved"]
-        verdict = f"which is no clear gain ({CLEAR_GAIN} times as fast), so they stay in rows"
+        verdict = f"which is short of the {CLEAR_GAIN} times that is a clear gain, so they stay in rows"
         if plain > CLEAR_GAIN * interleaved:
             verdict = "so they are interleaved"
             for table in tables:
