@@ -33,9 +33,8 @@ class Side:
 
     def data(self, target: str) -> str:
         description, digest = self.record(target).get("data", {}).get("description"), self.digest(target)
-        return (
-            f"{description or 'no data'} ({f'sha256 {digest[:8]}…' if digest else 'with no hash on record'})"
-        )
+        mark = f"sha256 {digest[:8]}…" if digest else "with no hash on record"
+        return f"{description or 'no data'} ({mark})"
 
     def digest(self, target: str) -> str | None:
         """Of the inputs and labels that were judged, wherever they came from."""

@@ -44,6 +44,9 @@ class BatchExam(Exam[Engine | CpuExecutor]):
     reference: Reference
     probes: Sequence[Probe] = ()
 
+    def _rows(self) -> int:
+        return sum(self.signature.count_rows(case.inputs) for case in self.reference.cases)
+
     def data(self) -> dict[str, Any]:
         cases = self.reference.cases
         # Input by input, so that it does not matter where batches are cut.
@@ -52,7 +55,7 @@ class BatchExam(Exam[Engine | CpuExecutor]):
         return {
             "description": self.reference.description,
             "sha256": hash_bytes(array.tobytes() for array in judged),
-            "rows": sum(self.signature.count_rows(case.inputs) for case in cases),
+            "rows": self._rows(),
             "synthetic": self.reference.synthetic,
             "notes": self.reference.notes,
         }
@@ -95,7 +98,7 @@ class BatchExam(Exam[Engine | CpuExecutor]):
     def retake(self, run: Callable[[Batch], Batch], share: float, scratch: Path) -> Self:
         whole = self.reference
         if whole.cases[0].labels is not None:
-            share = max(share, FEWEST_LABELS / max(1, self.data()["rows"]))
+            share = max(share, FEWEST_LABELS / max(1, self._rows()))
         count = min(len(whole.cases), math.ceil(share * len(whole.cases)))
         chosen = [whole.cases[i] for i in np.linspace(0, len(whole.cases) - 1, count, dtype=int)]
         cases = [Case(case.inputs, run(case.inputs), case.labels) for case in chosen]

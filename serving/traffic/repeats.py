@@ -6,6 +6,7 @@ import math
 import re
 import secrets
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import fields
 from functools import lru_cache
 from operator import attrgetter
@@ -37,25 +38,25 @@ def remembering(read: Read) -> Read:
     ) -> tuple[Call, Mapping[str, bool]]:
         if len(body) > REMEMBERED_BYTES:
             return read(body, json_length, start, deadline)
-        found = _find_id(body, json_length)
-        try:
-            known, wanted = (
-                recall(*_with_id(mask, found, json_length)) if found else recall(body, json_length)
-            )
-        except InputError:
-            if not found:
-                raise
-            known = None
-        if known is None or (found and known.id != mask):
-            # An error then quotes the client's own bytes.
-            return read(body, json_length, start, deadline)
-        call = Call(*FIELDS(known))
-        call.deadline = min(deadline, start + known.deadline)
-        if found:
-            call.id = found[1].decode()
-        return call, wanted
+        if not (found := _find_id(body, json_length)):
+            known, wanted = recall(body, json_length)
+            return _copy(known, start, deadline), wanted
+        with suppress(InputError):
+            known, wanted = recall(*_with_id(mask, found, json_length))
+            if known.id == mask:
+                call = _copy(known, start, deadline)
+                call.id = found[1].decode()
+                return call, wanted
+        # An error then quotes the client's own bytes.
+        return read(body, json_length, start, deadline)
 
     return read_or_recall
+
+
+def _copy(known: Call, start: float, deadline: float) -> Call:
+    call = Call(*FIELDS(known))
+    call.deadline = min(deadline, start + known.deadline)
+    return call
 
 
 def _find_id(body: bytes, json_length: bytes | None) -> re.Match[bytes] | None:

@@ -14,6 +14,7 @@ from tensorsmith.cli.options import AsJson, Folder, Hosts, Replicas, Target, Thr
 from tensorsmith.cli.running import read_batch
 from tensorsmith.cli.terminal import TerminalProgress, show_json, show_lines, show_table
 from tensorsmith.errors import InputError, RunError
+from tensorsmith.text_table import Table
 from tensorsmith.units import format_bytes, format_ms
 
 if TYPE_CHECKING:
@@ -68,7 +69,6 @@ def bench(
     from tensorsmith.runtime.ranks import Launch
     from tensorsmith.runtime.tables.budgets import has_tiered
     from tensorsmith.runtime.timing import timing_batches
-    from tensorsmith.text_table import Table
 
     manifest = read_manifest(folder)
     signature = manifest.signature
@@ -156,7 +156,6 @@ def _show_generation(
     name: str, timing: GenerationTiming, asked: tuple[int, int, int], figures: dict[str, Any], as_json: bool
 ) -> None:
     from tensorsmith.cli.bench_session import show_placement
-    from tensorsmith.text_table import Table
 
     first, ran = timing.first_token, (timing.batch, timing.prompt_tokens, timing.new_tokens)
     if as_json:

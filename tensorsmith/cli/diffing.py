@@ -11,6 +11,7 @@ import typer
 from tensorsmith.cli.options import AsJson, Verbose
 from tensorsmith.cli.terminal import TerminalProgress, show_json, show_lines, show_table
 from tensorsmith.errors import GateError, InputError
+from tensorsmith.text_table import Table
 
 if TYPE_CHECKING:
     from tensorsmith.compiler.comparing import Comparison
@@ -82,7 +83,6 @@ def _share(option: str, written: str | None) -> float | None:
 
 
 def _show(comparison: Comparison, title: str) -> None:
-    from tensorsmith.text_table import Table
 
     results = {None: "", True: "passed", False: "failed"}
     rows = [[each.target, each.name, *each.cells(), results[each.passed]] for each in comparison.figures]

@@ -8,12 +8,9 @@ import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 from tensorsmith.progress import Advance, Progress, ignore
-
-if TYPE_CHECKING:
-    from tensorsmith.text_table import Table
+from tensorsmith.text_table import Table
 
 PIPE_WIDTH = 200
 

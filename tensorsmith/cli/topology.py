@@ -13,6 +13,7 @@ from tensorsmith.cli.options import AsJson, Replicas, Target, Threads, Verbose, 
 from tensorsmith.cli.terminal import show_json, show_lines, show_table
 from tensorsmith.errors import InputError
 from tensorsmith.split import MOST_RANKS
+from tensorsmith.text_table import Table
 from tensorsmith.units import format_bytes
 
 if TYPE_CHECKING:
@@ -96,7 +97,6 @@ def _of_artifact(
 
 def _show(machine: Topology, kind: str, placements: tuple[Placement, ...]) -> None:
     from tensorsmith.runtime.numa.topology import format_list
-    from tensorsmith.text_table import Table
 
     nodes = [
         [
